@@ -1,0 +1,98 @@
+"""Build ``fdhw/_native``: a CFFI module per header, the shims, and the stub libraries.
+
+``python drivers/build.py [WORD...]`` builds in place, only the files with a WORD in their name.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import runpy
+import shlex
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import cffi
+from cffi.recompiler import make_py_source
+
+DRIVERS = Path(__file__).resolve().parent
+ROOT = DRIVERS.parent
+FLAGS = ("-shared", "-fPIC", "-O2", "-pthread", "-Wall", "-Wextra", "-Werror", "-Wl,-Bsymbolic")
+
+
+def build(folder: Path, words: Sequence[str] = (), extra_flags: Sequence[str] = ()) -> list[Path]:
+    """Build into ``folder``, and return the files that were made."""
+    folder.mkdir(parents=True, exist_ok=True)
+    made = []
+    for header in sorted(DRIVERS.glob("*.h")):
+        if not words or any(word in header.name for word in words):
+            made.append(_emit_declarations(header, folder / f"{header.stem}.py"))
+    for name, (sources, flags) in _libraries().items():
+        if not words or any(word in name for word in words):
+            made.append(_compile(folder / name, sources, [*flags, *extra_flags]))
+    return made
+
+
+def _libraries() -> dict[str, tuple[Sequence[Path], Sequence[str]]]:
+    """Return each shared library's file name, sources and flags, dependencies first."""
+    libraries: dict[str, tuple[Sequence[Path], Sequence[str]]] = {
+        f"libfdhw_{source.stem}.so": ([source], ["-ldl"])
+        for source in sorted(DRIVERS.glob("*_shim.c*"))
+    }
+    for recipe in sorted(ROOT.glob("stubs/*/build.py"), key=lambda p: (p.parent.name != "core", p)):
+        for name, options in runpy.run_path(str(recipe))["LIBRARIES"].items():
+            libraries[name] = (
+                sorted([*recipe.parent.glob("*.c"), *recipe.parent.glob("*.cpp")]),
+                options,
+            )
+    return libraries
+
+
+def _emit_declarations(header: Path, module: Path) -> Path:
+    # CFFI reads no directive but an integer #define, and nothing that is for C++ alone.
+    text = re.sub(r"#ifdef __cplusplus.*?#endif", "", header.read_text(), flags=re.DOTALL)
+    ffi = cffi.FFI()
+    ffi.cdef(re.sub(r"^#(?!define \w+ +-?\d).*$", "", text, flags=re.MULTILINE))
+    with _replacing(module) as draft:
+        make_py_source(ffi, f"fdhw._native.{header.stem}", str(draft))
+    return module
+
+
+def _compile(library: Path, sources: Iterable[Path], flags: Sequence[str]) -> Path:
+    is_cpp = any(source.suffix == ".cpp" for source in sources)
+    compiler = os.environ.get("CXX", "c++") if is_cpp else os.environ.get("CC", "cc")
+    with _replacing(library) as draft:
+        command = [
+            *shlex.split(compiler),
+            "-std=gnu++17" if is_cpp else "-std=gnu11",
+            *FLAGS,
+            *(f"-I{DRIVERS}", f"-I{ROOT / 'stubs'}", f"-L{library.parent}"),
+            # A soname of its own keeps a stub and the vendor's library from calling each other.
+            *(f"-Wl,-soname,{library.name}", "-Wl,-rpath,$ORIGIN"),
+            *map(str, sources),
+            *flags,
+            *("-o", str(draft)),
+        ]
+        try:
+            subprocess.run(command, check=True)
+        except FileNotFoundError:
+            sys.exit(f"building fdhw needs a C and a C++ compiler, and {compiler!r} was not found")
+    return library
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    """Overwriting a library in place would crash the processes that have it loaded."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+if __name__ == "__main__":
+    build(ROOT / "fdhw" / "_native", sys.argv[1:])
