@@ -1,0 +1,56 @@
+"""Time several contenders side by side, and judge ratios against targets."""
+
+from __future__ import annotations
+
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+
+def race(
+    contenders: Mapping[str, Callable[[], object]], *, calls: int, rounds: int = 31
+) -> dict[str, float]:
+    """Return each contender's median seconds per call.
+
+    They take turns, in rotating order, so that drift in the machine's speed reaches all alike.
+    The first round is a warm-up.
+    """
+    names = list(contenders)
+    samples: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(rounds + 1):
+        first = turn % len(names)
+        for name in names[first:] + names[:first]:
+            step = contenders[name]
+            start = time.perf_counter()
+            for _ in range(calls):
+                step()
+            samples[name].append((time.perf_counter() - start) / calls)
+    return {name: statistics.median(times[1:]) for name, times in samples.items()}
+
+
+def show(title: str, seconds: Mapping[str, float]) -> None:
+    """Print one race's times in microseconds."""
+    print(f"\n{title}")
+    for name, time_taken in seconds.items():
+        print(f"  {name:<46}{time_taken * 1e6:>12,.2f} us")
+
+
+def judge(
+    what: str, value: float, *, at_most: float | None = None, at_least: float | None = None
+) -> bool:
+    """Print a figure beside its target, and return whether it is met."""
+    met = (at_most is None or value <= at_most) and (at_least is None or value >= at_least)
+    target = f"at least {at_least:g}" if at_most is None else f"at most {at_most:g}"
+    print(f"  {what}: {value:.2f} (target {target}): {'met' if met else 'MISSED'}")
+    return met
+
+
+def machine() -> str:
+    """Describe the host, for the head of a report."""
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    cpu = names[0] if names else platform.machine()
+    return f"{cpu}, {len(os.sched_getaffinity(0))} cores, Python {platform.python_version()}"

@@ -1,0 +1,30 @@
+import os
+
+import hypothesis
+import pytest
+
+import fdhw
+from tests.support import missing
+
+_common = {
+    "deadline": None,
+    "database": None,
+    "suppress_health_check": list(hypothesis.HealthCheck),
+}
+hypothesis.settings.register_profile("quick", max_examples=100, derandomize=True, **_common)
+hypothesis.settings.register_profile("long", max_examples=5000, derandomize=False, **_common)
+hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("simulator"):
+        from fdhw.sophgo import simulator
+
+        try:
+            simulator.folder("bm1684x")
+        except fdhw.UnavailableError as error:
+            missing(str(error))
+    if item.get_closest_marker("gpu") and not fdhw.cuda.devices():
+        pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("paddle_mobile") and not os.environ.get("FDHW_PADDLE_MOBILE"):
+        pytest.skip("FDHW_PADDLE_MOBILE is not set")
