@@ -1,0 +1,1 @@
+"""What the build makes from ``drivers/`` and ``stubs/``: CFFI modules and shared libraries."""

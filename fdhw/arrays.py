@@ -1,0 +1,288 @@
+"""Arrays in a device's memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fdhw import casting, shapes
+from fdhw.dtypes import as_dtype
+from fdhw.errors import InputError
+from fdhw.host import HostArray, as_host_array, cleaned
+from fdhw.info import TensorInfo
+from fdhw.resources import Resource
+from fdhw.shapes import Shape
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+    from typing_extensions import Self
+
+    from fdhw.device import Device
+
+
+class Memory(Resource):
+    """A run of device bytes. This base only borrows them; a subclass that owns them frees them."""
+
+    _noun = "device array"
+
+    def __init__(
+        self, parent: Resource | None, ptr: int, nbytes: int, owner: object = None
+    ) -> None:
+        self.ptr = ptr
+        self.nbytes = nbytes
+        self.owner = owner
+        super().__init__(parent)
+
+    def _release(self) -> None:
+        self.owner = None
+
+
+_NO_MEMORY = Memory(None, 0, 0)
+_NO_MEMORY.close()
+
+
+class DeviceArray:
+    """A C-contiguous array on a device. A ``Device`` or ``Backend.enqueue`` makes one.
+
+    Its memory is freed by ``close()``, or when it and all its views are dropped.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "_binding",
+        "_device",
+        "_dtype",
+        "_is_view",
+        "_memory",
+        "_nbytes",
+        "_offset",
+        "_shape",
+    )
+
+    def __init__(
+        self,
+        device: Device,
+        memory: Memory,
+        shape: Shape,
+        dtype: np.dtype[Any],
+        offset: int | None = None,
+    ) -> None:
+        """Describe ``memory``. Given an ``offset`` this is a view, which does not own it."""
+        self._device = device
+        self._memory = memory
+        self._shape = shape
+        self._dtype = dtype
+        self._nbytes = math.prod(shape) * dtype.itemsize
+        self._offset = offset or 0
+        self._is_view = offset is not None
+        self._binding: Any = None  # a driver's cached native descriptor of this array
+
+    @property
+    def device(self) -> Device:
+        """The device whose memory this is."""
+        return self._device
+
+    @property
+    def shape(self) -> Shape:
+        """The size of each axis."""
+        return self._shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type of the elements."""
+        return self._dtype
+
+    @property
+    def nbytes(self) -> int:
+        """The size in bytes."""
+        return self._nbytes
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self._shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return self._nbytes // self._dtype.itemsize
+
+    @property
+    def ptr(self) -> int:
+        """The device address of the first element."""
+        self._memory._check_open()
+        return self._memory.ptr + self._offset
+
+    @property
+    def closed(self) -> bool:
+        """Whether this can no longer be used."""
+        return self._memory._closed
+
+    def numpy(self, out: Any = None) -> HostArray:
+        """Wait for this array and copy it to the host: into ``out``, or into a new array."""
+        memory = self._memory
+        memory._hold()
+        try:
+            if out is None:
+                target = self._device._new_host_array(self._shape, self._dtype)
+            else:
+                target = as_writable_array(out, "out")
+                self._check_matches(target, "out")
+            flags = target.flags
+            if not (flags.c_contiguous and flags.aligned and target.dtype.isnative):
+                np.copyto(target, self.numpy())
+            elif self._nbytes:
+                self._device._read(self, target)
+            return target
+        finally:
+            memory._drop()
+
+    def copy_from(self, source: Any) -> None:
+        """Overwrite this with a host or device array of the same shape and dtype."""
+        memory = self._memory
+        memory._hold()
+        try:
+            source = self._device._adopt(source, "the source")
+            self._check_matches(source, "the source")
+            if isinstance(source, DeviceArray):
+                self._copy_on_device(source)
+            elif self._nbytes:
+                self._device._write(self, cleaned(source, self._dtype))
+        finally:
+            memory._drop()
+
+    def fill(self, value: Any) -> None:
+        """Set every element to ``value``, which must fit the dtype."""
+        what = "the fill value"
+        if type(value) is int and self._dtype.kind not in "biu" and abs(value) < 2**1000:
+            value = float(value)  # numpy has no dtype for an int past 64 bits
+        scalar = (
+            np.asarray(value) if isinstance(value, int | float | complex | np.generic) else None
+        )
+        if scalar is None or scalar.dtype.kind == "O":
+            raise InputError(f"{what} must be one number that fits {self._dtype}, not {value!r}")
+        casting.check_castable(scalar.dtype, TensorInfo(what, None, self._dtype), what)
+        pattern = casting.cast(scalar, self._dtype, what).tobytes()
+        memory = self._memory
+        memory._hold()
+        try:
+            if self._nbytes:
+                self._device._fill(self, pattern)
+        finally:
+            memory._drop()
+
+    def reshape(self, *shape: Any) -> Self:
+        """Return a view with another shape. One size may be -1."""
+        wanted = shape[0] if len(shape) == 1 else shape
+        return self._view(shapes.reshaped(self._shape, wanted), self._dtype)
+
+    def view(self, dtype: DTypeLike) -> Self:
+        """Return a view of the same bytes as ``dtype``. As in numpy, the last axis adjusts."""
+        dtype, shape = as_dtype(dtype), self._shape
+        if dtype.itemsize != self._dtype.itemsize:
+            row = shape[-1] * self._dtype.itemsize if shape else None
+            if row is None or row % dtype.itemsize:
+                raise InputError(f"{self._dtype} of shape {shape} cannot be viewed as {dtype}")
+            if self.ptr % dtype.alignment:
+                raise InputError(f"address {self.ptr:#x} is not aligned for {dtype}")
+            shape = (*shape[:-1], row // dtype.itemsize)
+        return self._view(shape, dtype)
+
+    def close(self) -> None:
+        """Free the memory, so that its views close too. Closing a view leaves the rest alone."""
+        if self._is_view:
+            self._memory = _NO_MEMORY
+        else:
+            self._memory.close()
+
+    def __getitem__(self, index: Any) -> Self:
+        """Return a view of a contiguous part."""
+        first, shape = shapes.select(self._shape, index)
+        return self._view(shape, self._dtype, first * self._dtype.itemsize)
+
+    def __len__(self) -> int:
+        if not self._shape:
+            raise TypeError("an array with no axes has no length")
+        return self._shape[0]
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[row] for row in range(len(self)))
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> HostArray:
+        if copy is False:
+            raise InputError("a device array cannot become a numpy array without a copy")
+        return np.asarray(self.numpy(), dtype=dtype)
+
+    def __enter__(self) -> Self:
+        self._memory._check_open()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a device array cannot be copied or pickled; use numpy()")
+
+    def __repr__(self) -> str:
+        state = ", closed" if self.closed else ""
+        return f"<DeviceArray {self._dtype} {self._shape} on {self._device}{state}>"
+
+    def _view(self, shape: Shape, dtype: np.dtype[Any], offset: int = 0) -> Self:
+        self._memory._check_open()
+        return type(self)(self._device, self._memory, shape, dtype, self._offset + offset)
+
+    def _host_view(self) -> HostArray | None:
+        """Return these very bytes as a numpy array, where they are ordinary host memory."""
+        return None
+
+    def _check_matches(self, other: HostArray | DeviceArray, what: str) -> None:
+        if other.shape != self._shape or as_dtype(other.dtype) != self._dtype:
+            raise InputError(
+                f"{what} is {other.dtype} of shape {other.shape}, "
+                f"but the device array is {self._dtype} of shape {self._shape}"
+            )
+
+    def _copy_on_device(self, source: DeviceArray) -> None:
+        memory = source._memory
+        memory._hold()
+        try:
+            distance = abs(self.ptr - source.ptr)
+            if not distance or not self._nbytes:
+                return
+            if distance >= self._nbytes:
+                self._device._copy(self, source)
+                return
+            # No vendor defines a copy between overlapping ranges.
+            with self._device.empty(self._shape, self._dtype) as detour:
+                self._device._copy(detour, source)
+                self._device._copy(self, detour)
+        finally:
+            memory._drop()
+
+
+def as_writable_array(value: Any, what: str) -> HostArray:
+    """Return a numpy view through which ``value`` itself can be overwritten."""
+    array = as_host_array(value, what)
+    if not array.flags.writeable:
+        raise InputError(f"{what} is read-only")
+    if (
+        array is not value
+        and array.size
+        and not np.may_share_memory(array, as_host_array(value, what))
+    ):
+        raise InputError(f"{what}: a {type(value).__name__} cannot be filled in place")
+    if not array.flags.c_contiguous and _overlaps_itself(array):
+        raise InputError(f"{what} has elements that share memory")
+    return array
+
+
+def _overlaps_itself(array: HostArray) -> bool:
+    reach = array.itemsize
+    for stride, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if size > 1 and stride < reach:
+            return True
+        reach += stride * (size - 1)
+    return False

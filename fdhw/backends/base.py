@@ -1,0 +1,339 @@
+"""The contract that every backend keeps."""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from fdhw.arrays import DeviceArray, Memory
+from fdhw.backends.arguments import Array, Tensors
+from fdhw.backends.timing import BenchmarkResult, measure
+from fdhw.cpu import CpuDevice
+from fdhw.device import Device
+from fdhw.errors import InputError, ModelError
+from fdhw.host import HostArray
+from fdhw.info import ModelInfo, TensorInfo
+from fdhw.options import check_keywords, flag, integer
+from fdhw.resources import Resource
+from fdhw.shapes import Shape
+from fdhw.sources import Source
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+
+class Backend(Resource, ABC):
+    """A loaded model, ready to run.
+
+    This class checks and casts arguments, locks, closes and benchmarks. A subclass opens its
+    model, calls ``super().__init__`` last, and overrides the ``on_*`` hooks, of which only
+    ``on_infer`` is required. Hooks run one at a time, and never after ``on_close``.
+    """
+
+    name: ClassVar[str] = ""
+
+    _noun = "model"
+    _closes_first = True
+
+    def __init__(
+        self,
+        *,
+        inputs: Sequence[TensorInfo],
+        outputs: Sequence[TensorInfo],
+        device: Device | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        cast: bool = False,
+    ) -> None:
+        self._cast = flag("cast", cast)
+        self._metadata = dict(metadata or {})
+        self._lock = threading.RLock()
+        with CpuDevice._lease(0) if device is None else device._lease(device) as self._device:
+            self.declare(inputs, outputs)
+            super().__init__(self._device)
+            self._device._tenants.append(None)
+
+    @property
+    def inputs(self) -> tuple[TensorInfo, ...]:
+        """What the model takes, in order."""
+        return self._inputs.infos
+
+    @property
+    def outputs(self) -> tuple[TensorInfo, ...]:
+        """What the model gives, in order."""
+        return self._outputs.infos
+
+    @property
+    def device(self) -> Device:
+        """The device that the model runs on."""
+        return self._device
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """What the model's file says of itself, such as class names."""
+        return self._metadata
+
+    def infer(self, inputs: Any, *, out: Any = None) -> dict[str, HostArray]:
+        """Run the model and return its outputs, which belong to the caller.
+
+        ``inputs`` is a dict by name, a sequence in order, or one bare array. ``out`` takes the
+        same forms, and gives arrays to fill for some or all outputs.
+        """
+        return self._call(self.on_infer, inputs, out, False)
+
+    __call__ = infer
+
+    def enqueue(self, inputs: Any, *, out: Any = None) -> dict[str, DeviceArray]:
+        """Start the model and return its outputs on the device, without waiting for them."""
+        return self._call(self.on_enqueue, inputs, out, True)
+
+    def synchronize(self) -> None:
+        """Wait for everything that ``enqueue`` started."""
+        with self._exclusive():
+            self.on_synchronize()
+
+    def benchmark(
+        self, inputs: Any, *, warmup: int = 50, repeats: int = 100, include_transfers: bool = False
+    ) -> BenchmarkResult:
+        """Time the model: on data that is already on the device, or from numpy to numpy."""
+        warmup, repeats = integer("warmup", warmup), integer("repeats", repeats, 1)
+        if flag("include_transfers", include_transfers):
+            return measure(lambda: self.infer(inputs), warmup, repeats)
+        held: list[Memory] = []
+        with self._exclusive():
+            try:
+                with self._resident(self._admit_inputs(inputs, held)) as step:
+                    return measure(step, warmup, repeats)
+            finally:
+                for memory in held:
+                    memory._drop()
+
+    def clone(self, **options: Any) -> Self:
+        """Return a backend for the same model that runs in parallel with this one.
+
+        It shares weights where the vendor can, and stays valid when this one is closed.
+        """
+        options = {name: value for name, value in options.items() if value is not None}
+        check_keywords(self.on_clone, options, f"cloning a {type(self).__name__}")
+        with self._exclusive():
+            return self.on_clone(**options)
+
+    def close(self) -> None:
+        """Wait for a call in progress, then free the model and the device arrays that it made."""
+        if not self._closed:  # a forked child may have inherited the lock while it was taken
+            with self._lock:
+                super().close()
+
+    # Hooks.
+
+    @classmethod
+    def recognizes(cls, source: Source) -> bool:
+        """Tell, cheaply and by content, whether ``source`` is in this backend's format."""
+        return False
+
+    @classmethod
+    def describe(cls, source: Source) -> ModelInfo:
+        """Answer ``fdhw.inspect``, without running any code from the file."""
+        raise ModelError(f"{cls.__name__} cannot describe {source} without loading it")
+
+    def declare(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+        """Replace ``inputs`` and ``outputs``, for a subclass that learns them as it runs."""
+        self._inputs = Tensors("input", inputs, self._device)
+        self._outputs = Tensors("output", outputs, self._device)
+        self._no_targets: Sequence[Array | None] = (None,) * len(outputs)
+        self._result_shapes: Sequence[Shape | None] = (None,) * len(outputs)
+        self._shapes: list[Shape] | None = None
+
+    def on_shapes(self, shapes: Sequence[Shape]) -> Sequence[Shape | None] | None:
+        """Get ready for new input shapes, which fit ``inputs``, or raise ``InputError``.
+
+        Called before a run whose shapes differ from the last one's. Return each output's shape
+        where it is known in advance, so that a wrong ``out=`` is refused before the run.
+        """
+        return None
+
+    @abstractmethod
+    def on_infer(self, inputs: Sequence[Any], out: Sequence[Any]) -> Sequence[Array]:
+        """Run, wait, and return one array per output.
+
+        Each input has the declared dtype and must not be changed. It is a contiguous, aligned,
+        perhaps read-only numpy array or, on an accelerator, may be a ``DeviceArray`` there.
+
+        ``out`` has, per output, ``None`` or such an array of the caller's, whose shape is right
+        if ``on_shapes`` foretold it. Fill and return it, or ignore it: any other result must be
+        a numpy array that nothing else refers to, and is copied there.
+        """
+
+    def on_enqueue(self, inputs: Sequence[Any], out: Sequence[Any]) -> Sequence[Array]:
+        """Like ``on_infer``, but return device arrays without waiting. A CPU needs no override."""
+        return self.on_infer(inputs, out)
+
+    def on_synchronize(self) -> None:
+        """Wait for what ``on_enqueue`` started."""
+        self._device.synchronize()
+
+    def on_clone(self) -> Self:
+        """Return a new backend for this model. Keyword arguments are ``clone``'s options."""
+        raise InputError(f"a {type(self).__name__} cannot be cloned")
+
+    def on_close(self) -> None:
+        """Free what the constructor opened. The device may already refuse new work."""
+
+    # The machinery. ``_call`` is the hot path, and is written for the interpreter's speed.
+
+    def _call(
+        self,
+        run: Callable[[Sequence[Any], Sequence[Any]], Sequence[Array]],
+        inputs: Any,
+        out: Any,
+        on_device: bool,
+    ) -> dict[str, Any]:
+        self._check_open()
+        held: list[Any] = []
+        with self._lock:
+            self._hold()  # against a signal handler that closes the model under the call
+            try:
+                arrays = self._admit_inputs(inputs, held)
+                if out is None:
+                    results = run(arrays, self._no_targets)
+                    if on_device:
+                        results = [self._keep_on_device(result) for result in results]
+                else:
+                    results = self._run_into(run, arrays, out, on_device, held)
+                return dict(zip(self._outputs.names, results, strict=True))
+            finally:
+                for memory in held:
+                    memory._drop()
+                self._drop()
+
+    def _admit_inputs(self, given: Any, held: list[Memory]) -> list[Any]:
+        tensors = self._inputs
+        arrays = tensors.in_order(given)
+        shapes, unclean = [], []
+        for place, array in enumerate(arrays):
+            if not (
+                type(array) is np.ndarray
+                and array.dtype is tensors.dtypes[place]
+                and array.flags.carray
+            ):
+                array = arrays[place] = tensors.adopt_input(place, array, self._cast)
+                unclean.append(place)
+                if isinstance(array, DeviceArray):
+                    array._memory._hold()
+                    held.append(array._memory)
+            shapes.append(array.shape)
+        if shapes != self._shapes:
+            self._change_shapes(shapes)
+        for place in unclean:  # copies come last, so that a bad shape is refused quickly
+            arrays[place] = tensors.conform_input(place, arrays[place])
+        return arrays
+
+    def _change_shapes(self, shapes: list[Shape]) -> None:
+        self._inputs.check_input_shapes(shapes)
+        self._shapes = None
+        self._result_shapes = self.on_shapes(shapes) or (None,) * len(self.outputs)
+        self._shapes = shapes
+
+    def _run_into(
+        self,
+        run: Callable[[Sequence[Any], Sequence[Any]], Sequence[Array]],
+        arrays: list[Any],
+        out: Any,
+        on_device: bool,
+        held: list[Memory],
+    ) -> list[Any]:
+        tensors = self._outputs
+        given = tensors.in_order(out, partial=True)
+        targets: list[Any] = [None] * len(given)
+        direct: list[Any] = [None] * len(given)
+        for place, value in enumerate(given):
+            if value is None:
+                continue
+            target = targets[place] = tensors.adopt_output(place, value, self._result_shapes[place])
+            if isinstance(target, DeviceArray):
+                target._memory._hold()
+                held.append(target._memory)
+                direct[place] = target
+            elif on_device and not (isinstance(value, DeviceArray) and self._device.kind == "cpu"):
+                raise InputError(
+                    f"enqueue needs an array on {self._device} for {tensors.labels[place]}"
+                )
+            elif target.flags.carray and target.dtype.isnative:
+                direct[place] = target
+        results: list[Any] = list(run(arrays, direct))
+        for place, target in enumerate(targets):
+            if target is not None and results[place] is not target:
+                tensors.check_output(place, target, results[place].shape, results[place].dtype)
+        for place, target in enumerate(targets):
+            result = results[place]
+            if target is None:
+                results[place] = self._keep_on_device(result) if on_device else result
+                continue
+            if result is not target:
+                if isinstance(target, DeviceArray):
+                    target.copy_from(result)
+                else:
+                    np.copyto(target, result)
+            foreign = on_device and not isinstance(given[place], DeviceArray)
+            results[place] = target if foreign else given[place]
+        return results
+
+    def _keep_on_device(self, result: Array) -> DeviceArray:
+        if not isinstance(result, DeviceArray):
+            device = self._device
+            result = (
+                device._take(result) if isinstance(device, CpuDevice) else device.upload(result)
+            )
+        self._own(result._memory)
+        return result
+
+    @contextmanager
+    def _resident(self, inputs: list[Any]) -> Iterator[Callable[[], object]]:
+        """Put ``inputs`` on the device, and give a function that runs on them and waits."""
+        with ExitStack() as uploads:
+            if self._device.kind != "cpu":
+                inputs = [uploads.enter_context(self._device.upload(array)) for array in inputs]
+
+            def step() -> object:
+                results = self.on_enqueue(inputs, self._no_targets)
+                self.on_synchronize()
+                return results
+
+            self._device.synchronize()
+            yield step
+
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        """Keep other calls out and the model open, as during a hook."""
+        self._check_open()
+        with self._lock:
+            self._hold()
+            try:
+                yield
+            finally:
+                self._drop()
+
+    def _release(self) -> None:
+        try:
+            self.on_close()
+        finally:
+            self._device._vacate()
+
+    def __del__(self) -> None:
+        if not self._closed:
+            # Nobody asked to close the device, whose other arrays may still be in use.
+            device = self._device
+            device._tenants.append(None)
+            super().__del__()
+            device._tenants.pop()
+
+    def __repr__(self) -> str:
+        if not hasattr(self, "_outputs"):
+            return super().__repr__()
+        takes, gives = ", ".join(self._inputs.names), ", ".join(self._outputs.names)
+        state = ", closed" if self._closed else ""
+        return f"<{type(self).__name__} ({takes}) -> ({gives}) on {self._device}{state}>"

@@ -1,0 +1,111 @@
+"""Device memory that is reused for arrays of changing size."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fdhw.arrays import DeviceArray
+from fdhw.dtypes import as_dtype
+from fdhw.errors import InputError
+from fdhw.options import integer
+from fdhw.resources import Resource
+from fdhw.shapes import ShapeLike, as_shape
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+    from fdhw.device import Device
+
+
+class Buffer(Resource):
+    """A flat, resizable run of elements. ``Device.buffer`` makes one."""
+
+    _noun = "buffer"
+
+    def __init__(
+        self,
+        device: Device,
+        dtype: DTypeLike,
+        size: ShapeLike,
+        allocate: Callable[[int, np.dtype[Any]], DeviceArray],
+    ) -> None:
+        self._device = device
+        self._allocate = allocate
+        self._size = math.prod(as_shape(size))
+        self._storage = allocate(self._size, as_dtype(dtype))
+        self._external: DeviceArray | None = None
+        super().__init__(device)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type of the elements."""
+        return self._current.dtype
+
+    @property
+    def size(self) -> int:
+        """The number of elements in use."""
+        return self._size
+
+    @property
+    def capacity(self) -> int:
+        """The number of elements that its own memory holds. Borrowing does not change it."""
+        return self._storage.size
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes in use."""
+        return self._size * self.dtype.itemsize
+
+    @property
+    def ptr(self) -> int:
+        """The address of the first element."""
+        self._check_open()
+        return self._current.ptr
+
+    def view(self, shape: ShapeLike | None = None) -> DeviceArray:
+        """Return the leading elements as an array of ``shape``; by default all of them, flat."""
+        self._check_open()
+        shape = as_shape(self._size if shape is None else shape)
+        if math.prod(shape) > self._size:
+            raise InputError(f"shape {shape} needs more than the buffer's {self._size} elements")
+        return self._current._view(shape, self.dtype)
+
+    def resize(self, size_or_shape: ShapeLike) -> None:
+        """Use this many elements of its own memory.
+
+        Only growing past ``capacity`` allocates. That drops the contents and closes older views;
+        if it fails, nothing has changed.
+        """
+        self._check_open()
+        size = math.prod(as_shape(size_or_shape))
+        outgrown = self._storage if size > self.capacity else None
+        if outgrown is not None:
+            self._storage = self._allocate(size, outgrown.dtype)
+        self._size, self._external = size, None
+        if outgrown is not None:
+            outgrown.close()
+
+    def set_external(
+        self, ptr: int, size: int, *, dtype: DTypeLike | None = None, owner: object = None
+    ) -> None:
+        """Borrow ``size`` elements at ``ptr``, and hold ``owner``, until the next ``resize``."""
+        self._check_open()
+        size = integer("size", size)
+        dtype = self._storage.dtype if dtype is None else dtype
+        self._external = self._device.wrap(ptr, size, dtype, owner=owner)
+        self._size = size
+
+    @property
+    def _current(self) -> DeviceArray:
+        return self._storage if self._external is None else self._external
+
+    def _release(self) -> None:
+        self._external = None
+        self._storage.close()
+
+    def __repr__(self) -> str:
+        return f"<Buffer of {self._size} {self.dtype} on {self._device}>"

@@ -1,0 +1,209 @@
+"""What every device has in common. A driver supplies the few native operations."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from fdhw.arrays import DeviceArray, Memory
+from fdhw.buffers import Buffer
+from fdhw.dtypes import as_dtype
+from fdhw.errors import InputError
+from fdhw.host import HostArray, as_host_array
+from fdhw.info import DeviceInfo
+from fdhw.options import integer
+from fdhw.resources import Resource
+from fdhw.shapes import MAX_BYTES, Shape, ShapeLike, as_shape, byte_size
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+    from typing_extensions import Self
+
+
+class Device(Resource, ABC):
+    """A device and its memory. Closing it closes the arrays and backends that are on it."""
+
+    kind: ClassVar[str]
+
+    _noun = "device"
+    _array_type: ClassVar[type[DeviceArray]] = DeviceArray
+    _max_bytes: ClassVar[int] = MAX_BYTES
+
+    def __init__(
+        self,
+        index: int,
+        name: str,
+        memory: int | None,
+        *,
+        space: Hashable,
+        parent: Resource | None = None,
+    ) -> None:
+        """Devices with an equal ``space`` are the same hardware, and take each other's arrays."""
+        self.index = index
+        self.name = name
+        self.memory = memory
+        self._space = space
+        self._tenants: list[None] = []
+        self._closes_when_vacant = False
+        super().__init__(parent)
+
+    @property
+    def info(self) -> DeviceInfo:
+        """This device as ``fdhw.devices()`` lists it."""
+        return DeviceInfo(self.kind, self.index, self.name, self.memory)
+
+    def empty(self, shape: ShapeLike, dtype: DTypeLike) -> DeviceArray:
+        """Allocate an array and leave it uninitialised."""
+        shape, dtype = as_shape(shape), as_dtype(dtype)
+        nbytes = self._checked_size(shape, dtype)
+        self._hold()
+        try:
+            return self._array_type(self, self._allocate(nbytes), shape, dtype)
+        finally:
+            self._drop()
+
+    def upload(self, array: Any) -> DeviceArray:
+        """Return a copy of ``array`` on this device. The original may be reused at once."""
+        source = self._adopt(array, "the array")
+        result = self.empty(source.shape, source.dtype)
+        try:
+            result.copy_from(source)
+        except BaseException:
+            result.close()
+            raise
+        return result
+
+    def wrap(
+        self, ptr: int, shape: ShapeLike, dtype: DTypeLike, *, owner: object = None
+    ) -> DeviceArray:
+        """Describe someone else's memory. It is never freed here, and ``owner`` is kept alive."""
+        shape, dtype = as_shape(shape), as_dtype(dtype)
+        nbytes = self._checked_size(shape, dtype)
+        ptr = integer("ptr", ptr, 0, 2**64 - 1 - nbytes)
+        if nbytes and (not ptr or ptr % dtype.alignment):
+            raise InputError(f"{ptr:#x} is not the address of an array of {dtype}")
+        self._hold()
+        try:
+            return self._array_type(self, self._borrow(ptr, nbytes, owner), shape, dtype)
+        finally:
+            self._drop()
+
+    def buffer(self, dtype: DTypeLike, size: ShapeLike = 0) -> Buffer:
+        """Make a resizable buffer of ``size`` elements."""
+        return Buffer(self, dtype, size, self.empty)
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait until the device has finished the work that it was given."""
+
+    # What a driver supplies. Transfers get held, non-empty arrays of equal size, and clean host
+    # arrays, which the caller may reuse on return.
+
+    @abstractmethod
+    def _allocate(self, nbytes: int) -> Memory:
+        """Return new memory whose parent is this device. ``nbytes`` may be 0."""
+
+    @abstractmethod
+    def _write(self, target: DeviceArray, source: HostArray) -> None: ...
+
+    @abstractmethod
+    def _read(self, source: DeviceArray, target: HostArray) -> None: ...
+
+    @abstractmethod
+    def _copy(self, target: DeviceArray, source: DeviceArray) -> None:
+        """Copy between arrays that do not overlap."""
+
+    @abstractmethod
+    def _fill(self, target: DeviceArray, pattern: bytes) -> None:
+        """Repeat ``pattern``, the bytes of one element."""
+
+    def _borrow(self, ptr: int, nbytes: int, owner: object) -> Memory:
+        return Memory(self, ptr, nbytes, owner)
+
+    def _import(self, value: Any, what: str, *, writable: bool) -> DeviceArray | None:
+        """Borrow another library's array if it is on this kind of device."""
+        return None
+
+    def _new_host_array(self, shape: Shape, dtype: np.dtype[Any]) -> HostArray:
+        return np.empty(shape, dtype)
+
+    # What backends use.
+
+    def _adopt(self, value: Any, what: str) -> HostArray | DeviceArray:
+        """Return ``value``, uncopied, as a numpy array or as an array on this device."""
+        if type(value) is np.ndarray:
+            return value
+        adopted = self._adopt_device_array(value, what, writable=False)
+        return as_host_array(value, what) if adopted is None else adopted
+
+    def _adopt_device_array(
+        self, value: Any, what: str, *, writable: bool
+    ) -> HostArray | DeviceArray | None:
+        array = (
+            value
+            if isinstance(value, DeviceArray)
+            else self._import(value, what, writable=writable)
+        )
+        if array is None:
+            return None
+        array._memory._check_open()
+        if (on_host := array._host_view()) is not None:
+            return on_host
+        if array._device._space != self._space:
+            raise InputError(f"{what} is on {array._device}, which is not this {self}")
+        return array
+
+    def _checked_size(self, shape: Shape, dtype: np.dtype[Any], what: str = "an array") -> int:
+        nbytes = byte_size(shape, dtype.itemsize)
+        if nbytes > self._max_bytes:
+            raise InputError(
+                f"{what} of shape {shape} and dtype {dtype} takes {nbytes:,} bytes, but one on a "
+                f"{self.kind} device must be under {(self._max_bytes + 1) / 2**30:g} GiB"
+            )
+        return nbytes
+
+    @classmethod
+    @contextmanager
+    def _lease(cls, choice: Any, **options: Any) -> Iterator[Self]:
+        """Turn a backend's ``device=`` option into a device, for the time of its construction.
+
+        A ``Device`` stays its caller's. One that is opened here, from an index or a name such as
+        ``"cuda:1"``, closes with the last backend on it, or on leaving if none was made.
+        """
+        if isinstance(choice, cls):
+            choice._check_open()
+            device = choice
+        else:
+            open_device: Any = cls
+            device = open_device(cls._parse_index(choice), **options)
+            device._closes_when_vacant = True
+        device._tenants.append(None)
+        try:
+            yield device
+        finally:
+            device._vacate()
+
+    @classmethod
+    def _parse_index(cls, choice: Any) -> int:
+        if isinstance(choice, str):
+            number = "0" if choice == cls.kind else choice.removeprefix(f"{cls.kind}:")
+            if number.isascii() and number.isdigit() and len(number) < 10:
+                return int(number)
+        elif not isinstance(choice, Device):
+            return integer("device", choice)
+        raise InputError(f"device must be a {cls.kind} device or its index, not {choice!r}")
+
+    def _vacate(self) -> None:
+        self._tenants.pop()
+        if self._closes_when_vacant and not self._tenants:
+            self.close()
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.index}"
+
+    def __repr__(self) -> str:
+        return f"<Device {self} {self.name}{', closed' if self._closed else ''}>"

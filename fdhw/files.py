@@ -1,0 +1,45 @@
+"""Where caches live, and how files are written."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+
+def cache_dir() -> Path:
+    """Return the folder of fdhw's caches, which may not exist yet."""
+    if chosen := os.environ.get("FDHW_CACHE_DIR"):
+        return Path(chosen).expanduser().absolute()
+    import platformdirs
+
+    return platformdirs.user_cache_path("fdhw")
+
+
+@contextmanager
+def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """Open a file that replaces ``path`` only once the block has written all of it."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        with open(path, "wb") as stream:  # a pipe or /dev/null must not be replaced
+            yield stream
+        return
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f".fdhw-{os.urandom(8).hex()}.tmp")
+    try:
+        with draft.open("xb") as stream:
+            with suppress(FileNotFoundError):
+                draft.chmod(stat.S_IMODE(target.stat().st_mode))
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        draft.replace(target)
+    except OSError as error:
+        if error.filename == str(draft):
+            error.filename = os.fspath(path)
+        raise
+    finally:
+        with suppress(OSError):
+            draft.unlink()

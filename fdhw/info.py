@@ -1,0 +1,90 @@
+"""Plain descriptions of tensors, models and devices."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fdhw.dtypes import as_dtype
+from fdhw.errors import InputError
+from fdhw.options import integer
+from fdhw.shapes import Shape, ShapeLike, as_shape
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """How a tensor's integers stand for real numbers: ``real = (q - zero_point) * scale``."""
+
+    scale: float
+    zero_point: int = 0
+
+    def __post_init__(self) -> None:
+        scale: object = self.scale
+        if not isinstance(scale, Real) or not 0 < float(scale) < math.inf:
+            raise InputError(f"a scale must be a positive, finite number, not {scale!r}")
+        object.__setattr__(self, "scale", float(scale))
+        object.__setattr__(self, "zero_point", integer("a zero point", self.zero_point, -(2**63)))
+
+
+@dataclass(frozen=True, init=False)
+class TensorInfo:
+    """One input or output. A size is -1 where it varies; ``None`` means the file does not say."""
+
+    name: str
+    shape: Shape | None
+    dtype: np.dtype[Any] | None
+    quantization: Quantization | None
+
+    def __init__(
+        self,
+        name: str,
+        shape: ShapeLike | None = None,
+        dtype: DTypeLike | None = None,
+        quantization: Quantization | None = None,
+    ) -> None:
+        if not isinstance(name, str):
+            raise InputError(f"a tensor's name must be a string, not {name!r}")
+        if not isinstance(quantization, Quantization | None):
+            raise InputError(f"quantization must be an fdhw.Quantization, not {quantization!r}")
+        vars(self).update(
+            name=name,
+            shape=None if shape is None else as_shape(shape, varying=True),
+            dtype=None if dtype is None else as_dtype(dtype),
+            quantization=quantization,
+        )
+
+
+@dataclass(frozen=True)
+class NetworkInfo:
+    """One network of a model. Each compiled stage maps input names to shapes."""
+
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    stages: tuple[dict[str, Shape], ...] = ()
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What a model file says of itself."""
+
+    format: str
+    networks: dict[str, NetworkInfo]
+    chip: str | None = None
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """One accelerator. ``memory`` is in bytes, or ``None`` where its library does not say."""
+
+    kind: str
+    index: int
+    name: str
+    memory: int | None = None

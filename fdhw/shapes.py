@@ -1,0 +1,129 @@
+"""Shapes: checking them, comparing them and indexing into them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, SupportsIndex
+
+from fdhw.errors import InputError
+from fdhw.options import integer
+
+Shape = tuple[int, ...]
+ShapeLike = SupportsIndex | Sequence[SupportsIndex]
+
+MAX_RANK = 32  # the least that any supported numpy allows
+MAX_BYTES = 2**63 - 1
+
+
+def as_shape(like: Any, *, varying: bool = False) -> Shape:
+    """Return ``like`` as a tuple of sizes. With ``varying``, -1 is a size too."""
+    if isinstance(like, str | bytes | set | dict):
+        raise InputError(f"{like!r} is not a shape")
+    try:
+        sizes = tuple(like)
+    except TypeError:
+        sizes = (like,)
+    if len(sizes) > MAX_RANK:
+        raise InputError(f"a shape has at most {MAX_RANK} dimensions, not {len(sizes)}")
+    least = -1 if varying else 0
+    for size in sizes:
+        if type(size) is not int or size < least:
+            return tuple(integer(f"each size in shape {like!r}", size, least) for size in sizes)
+    return sizes
+
+
+def byte_size(shape: Shape, itemsize: int) -> int:
+    """Return the bytes in an array of ``shape``, refusing one that numpy could not describe."""
+    nbytes = math.prod(shape) * itemsize
+    if (nbytes or math.prod(filter(None, shape)) * itemsize) > MAX_BYTES:
+        raise InputError(f"shape {shape} is too large for any array")
+    return nbytes
+
+
+def fits(shape: Shape, declared: Shape | None) -> bool:
+    """Tell whether ``shape`` is one of those that ``declared`` allows."""
+    if declared is None:
+        return True
+    return len(shape) == len(declared) and all(
+        wanted in (-1, size) for size, wanted in zip(shape, declared, strict=True)
+    )
+
+
+def covering(shapes: Iterable[Shape]) -> Shape | None:
+    """Return the declared shape that covers ``shapes``, or ``None`` if their ranks differ."""
+    distinct = set(shapes)
+    if len({len(shape) for shape in distinct}) != 1:
+        return None
+    return tuple(sizes[0] if len(set(sizes)) == 1 else -1 for sizes in zip(*distinct, strict=True))
+
+
+def reshaped(shape: Shape, like: Any) -> Shape:
+    """Return ``like`` as a shape with as many elements as ``shape``, solving for one -1."""
+    wanted, count = as_shape(like, varying=True), math.prod(shape)
+    result = wanted
+    if wanted.count(-1) == 1 and (known := -math.prod(wanted)):
+        result = tuple(count // known if size == -1 else size for size in wanted)
+    if -1 in result or math.prod(result) != count:
+        raise InputError(f"an array of shape {shape} cannot be reshaped to {wanted}")
+    return result
+
+
+def select(shape: Shape, index: Any) -> tuple[int, Shape]:
+    """Return the first element and the shape of ``array[index]``, which must be contiguous.
+
+    Unlike numpy, this refuses a slice that reaches past an axis rather than shortening it.
+    """
+    first, axis = 0, 0
+    selected: list[int] = []
+    spread = gaps = False
+    for key in _one_key_per_axis(shape, index):
+        if key is None:
+            selected.append(1)
+            continue
+        size = shape[axis]
+        if isinstance(key, slice):
+            start, count, step = _span(key, size, axis)
+            selected.append(count)
+        else:
+            start, count, step = _position(key, size, axis, size - 1), 1, 1
+        # Once an axis takes several elements, every later axis must be taken whole.
+        gaps |= (spread and count != size) or (count > 1 and step != 1)
+        spread |= count > 1
+        first = first * size + start
+        axis += 1
+    if 0 in selected:
+        return 0, tuple(selected)
+    if gaps:
+        raise InputError(f"index {index!r} of shape {shape} is not contiguous in memory")
+    return first, tuple(selected)
+
+
+def _one_key_per_axis(shape: Shape, index: Any) -> list[Any]:
+    keys = list(index) if isinstance(index, tuple) else [index]
+    ellipses = [place for place, key in enumerate(keys) if key is Ellipsis]
+    missing = len(shape) - sum(key is not None for key in keys) + len(ellipses)
+    if missing < 0 or len(ellipses) > 1:
+        raise InputError(f"index {index!r} has too many parts for shape {shape}")
+    place = ellipses[0] if ellipses else len(keys)
+    keys[place : place + 1] = [slice(None)] * missing
+    return keys
+
+
+def _position(key: Any, size: int, axis: int, last: int) -> int:
+    if isinstance(key, bool) or not hasattr(key, "__index__"):
+        raise InputError(f"a device array is indexed by integers and slices, not by {key!r}")
+    position = integer("an index", key, -MAX_BYTES)
+    if not -size <= position <= last:
+        raise InputError(f"index {position} is out of range for axis {axis}, of size {size}")
+    return position + size if position < 0 else position
+
+
+def _span(key: slice, size: int, axis: int) -> tuple[int, int, int]:
+    for bound in (key.start, key.stop):
+        if bound is not None:
+            _position(bound, size, axis, size)
+    if key.step is not None and integer("a slice's step", key.step, -MAX_BYTES) == 0:
+        raise InputError("a slice's step cannot be zero")
+    span = range(*key.indices(size))
+    return span.start, len(span), span.step

@@ -1,0 +1,71 @@
+"""The thing that a model is loaded from: a path, bytes or a live object."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import stat
+from pathlib import Path
+
+from fdhw.errors import ModelError
+
+
+class Source:
+    """A model's source. Exactly one of ``path``, ``data`` and ``object`` is set.
+
+    A path is known to be a regular file or a folder.
+    """
+
+    def __init__(self, source: object) -> None:
+        self.path: Path | None = None
+        self.data: memoryview | None = None
+        self.object: object = None
+        if isinstance(source, Source):
+            vars(self).update(vars(source))
+        elif isinstance(source, str | os.PathLike):
+            self.path = _existing(os.fsdecode(source))
+        elif isinstance(source, bytes | bytearray | memoryview | mmap.mmap):
+            view = memoryview(source)
+            self.data = (
+                view.cast("B") if view.c_contiguous and view.nbytes else memoryview(bytes(view))
+            )
+        else:
+            self.object = source
+
+    def head(self, size: int = 64) -> bytes:
+        """Return up to ``size`` leading bytes. A folder and a live object have none."""
+        if self.data is None and (self.path is None or self.path.is_dir()):
+            return b""
+        return bytes(self.content()[:size])
+
+    def content(self) -> memoryview:
+        """Return all the bytes. A file is not read but mapped, for as long as the view lives."""
+        if self.data is not None:
+            return self.data
+        if self.path is None or self.path.is_dir():
+            raise ModelError(f"expected a model file or its bytes, not {self}")
+        try:
+            with self.path.open("rb") as file:
+                if os.fstat(file.fileno()).st_size == 0:
+                    return memoryview(b"")
+                return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        except OSError as error:
+            raise ModelError(f"cannot read {self}: {error.strerror}") from error
+
+    def __str__(self) -> str:
+        if self.path is not None:
+            return str(self.path)
+        if self.data is not None:
+            return f"the model of {len(self.data):,} bytes"
+        return f"a {type(self.object).__name__}"
+
+
+def _existing(name: str) -> Path:
+    try:
+        mode = os.stat(name).st_mode
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise ModelError(f"cannot open the model {name[:500]!r}: {reason}") from None
+    if not stat.S_ISREG(mode) and not stat.S_ISDIR(mode):
+        raise ModelError(f"{name} is not a regular file; read it and pass the bytes")
+    return Path(name)
