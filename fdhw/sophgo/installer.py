@@ -1,0 +1,149 @@
+"""Fetch Sophgo's tpu-mlir wheel, and unpack the simulators from it."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import filelock
+from tqdm import tqdm
+
+from fdhw.errors import InputError, UnavailableError
+from fdhw.sophgo import simulator
+
+REQUIREMENT = f"tpu-mlir=={simulator.VERSION}"
+WHEEL_NAME = f"tpu_mlir-{simulator.VERSION}-py3-none-any.whl"
+WHEEL_SIZE = 311_886_106
+WHEEL_SHA256 = "542807361c9eeb0777a7bd35e501d8c71cce767e4bce021a3cb3a7c25c35f909"
+
+# The wheel declares Python 3.10 only, but the libraries in it do not use Python.
+_DOWNLOAD = ("download", "--no-deps", "--only-binary=:all:", "--python-version=3.10", REQUIREMENT)
+_BY_HAND = (
+    f"On any machine, run 'pip {' '.join(_DOWNLOAD)}', "
+    f"then here 'fdhw simulator install --wheel {WHEEL_NAME}'."
+)
+_STDERR = 2
+
+
+def install(wheel: str | os.PathLike[str] | None, *, progress: bool) -> Path:
+    """See ``fdhw.sophgo.simulator.install``."""
+    simulator.check_machine()
+    root = simulator.root()
+    if simulator.installed():
+        return root
+    try:
+        with _only_installer(root, progress):
+            if not simulator.installed():
+                _install_alone(root, wheel, progress)
+    except OSError as error:
+        raise UnavailableError(
+            f"cannot install the simulator in {root}: {error.strerror or error}. "
+            "FDHW_CACHE_DIR chooses another place."
+        ) from error
+    return root
+
+
+@contextmanager
+def _only_installer(root: Path, progress: bool) -> Iterator[None]:
+    root.parent.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(f"{root}.lock")
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        _say("Waiting for another installation to finish", progress)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _install_alone(root: Path, wheel: str | os.PathLike[str] | None, progress: bool) -> None:
+    # The name is fixed, so that each installation clears what a killed one left.
+    workshop = Path(f"{root}.partial")
+    shutil.rmtree(workshop, ignore_errors=True)
+    workshop.mkdir()
+    try:
+        with _open_wheel(_download(workshop, progress) if wheel is None else wheel) as stream:
+            _verify(stream, progress)
+            _say("Unpacking", progress)
+            _unpack(stream, workshop / "new")
+        if os.path.lexists(root):
+            root.rename(workshop / "damaged")
+        (workshop / "new").rename(root)
+    finally:
+        shutil.rmtree(workshop, ignore_errors=True)
+
+
+def _download(destination: Path, progress: bool) -> Path:
+    _say(f"Downloading {REQUIREMENT} ({WHEEL_SIZE / 1e6:.0f} MB) with pip", progress)
+    pip = subprocess.run(
+        [*_pip(), *_DOWNLOAD, "--disable-pip-version-check", "--dest", destination],
+        stdout=_STDERR if progress else subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+        errors="replace",
+    )
+    wheel = destination / WHEEL_NAME
+    if pip.returncode != 0 or not wheel.exists():
+        reason = (pip.stderr.strip().splitlines() or [f"exit status {pip.returncode}"])[-1]
+        raise UnavailableError(f"pip could not download {REQUIREMENT} ({reason}). {_BY_HAND}")
+    return wheel
+
+
+def _pip() -> list[str]:
+    if importlib.util.find_spec("pip"):
+        return [sys.executable, "-m", "pip"]
+    if program := shutil.which("pip3") or shutil.which("pip"):
+        return [program]
+    raise UnavailableError(f"pip, which downloads the simulator, is not installed. {_BY_HAND}")
+
+
+def _open_wheel(wheel: str | os.PathLike[str]) -> BinaryIO:
+    try:
+        return open(wheel, "rb")
+    except OSError as error:
+        raise InputError(f"cannot read the wheel {wheel}: {error.strerror}") from None
+
+
+def _verify(stream: BinaryIO, progress: bool) -> None:
+    wrong = f"{stream.name} is not Sophgo's {WHEEL_NAME}"
+    size = os.fstat(stream.fileno()).st_size
+    if size != WHEEL_SIZE:
+        raise InputError(
+            f"{wrong}: it has {size:,} bytes, not {WHEEL_SIZE:,}, so its sha256 hash cannot match"
+        )
+    _say("Checking the wheel's hash", progress)
+    digest = hashlib.sha256()
+    hidden = None if progress else True  # None hides the bar from all but a terminal
+    with tqdm(total=size, unit="B", unit_scale=True, leave=False, disable=hidden) as bar:
+        while block := stream.read(1 << 20):
+            digest.update(block)
+            bar.update(len(block))
+    if digest.hexdigest() != WHEEL_SHA256:
+        raise InputError(f"{wrong}: its sha256 hash is {digest.hexdigest()}, not {WHEEL_SHA256}")
+
+
+def _unpack(stream: BinaryIO, destination: Path) -> None:
+    with zipfile.ZipFile(stream) as archive:
+        for chip in simulator.CHIPS:
+            (destination / chip).mkdir(parents=True)
+            for name, member in simulator.contents(chip).items():
+                with (destination / chip / name).open("wb") as library:
+                    library.write(archive.read(f"tpu_mlir/lib/{member}"))
+                    library.flush()
+                    os.fsync(library.fileno())
+
+
+def _say(message: str, progress: bool) -> None:
+    if progress:
+        print(f"{message}...", file=sys.stderr, flush=True)

@@ -1,0 +1,94 @@
+"""Find Sophgo's runtime and chip simulators in the cache."""
+
+from __future__ import annotations
+
+import os
+import platform
+from pathlib import Path
+
+from fdhw.errors import InputError, UnavailableError
+from fdhw.files import cache_dir
+
+__all__ = ["CHIPS", "VERSION", "folder", "install", "installed"]
+
+CHIPS = ("bm1684", "bm1684x", "bm1688")
+VERSION = "1.30.2"
+OLDEST_GLIBC = (2, 34)
+
+# The size of each file taken from the wheel. Loading a library that is cut short is a crash.
+SIZES = {
+    "libbmlib.so.0": 718_120,
+    "libbmrt.so.1.0": 10_626_064,
+    "libcpuop.so": 3_434_512,
+    "libcmodel_bm1684.so": 3_319_272,
+    "libcmodel_bm1684x.so": 7_861_008,
+    "libcmodel_bm1688.so": 8_101_496,
+}
+
+
+def folder(chip: str) -> Path:
+    """Return the folder of the runtime that simulates ``chip``. This never downloads."""
+    if chip not in CHIPS:
+        raise InputError(f"there is no simulator of {chip!r}: choose one of {', '.join(CHIPS)}")
+    check_machine()
+    path = root() / chip
+    if not _is_whole(chip):
+        state = "is damaged" if os.path.exists(path) else "is not installed"
+        raise UnavailableError(
+            f"Sophgo's simulator {state} in {path}: run 'fdhw simulator install'"
+        )
+    return path
+
+
+def installed() -> bool:
+    """Tell whether the cache holds the simulator of every chip."""
+    return all(_is_whole(chip) for chip in CHIPS)
+
+
+def install(wheel: str | os.PathLike[str] | None = None, *, progress: bool = False) -> Path:
+    """Put the simulators in the cache, unless they are there, and return their folder.
+
+    They come from Sophgo's tpu-mlir wheel: the file ``wheel``, or else a download by pip.
+    ``progress`` reports each step on standard error.
+    """
+    from fdhw.sophgo import installer
+
+    return installer.install(wheel, progress=progress)
+
+
+def root() -> Path:
+    """Return the folder that holds one folder per chip."""
+    return cache_dir() / f"sophgo-simulator-{VERSION}"
+
+
+def contents(chip: str) -> dict[str, str]:
+    """Map the files of a chip's folder to their names in the wheel."""
+    # libbmrt finds the others beside itself. It opens libcpuop for layers that run on the CPU.
+    shared = ("libbmlib.so.0", "libbmrt.so.1.0", "libcpuop.so")
+    return {name: name for name in shared} | {"libcmodel.so": f"libcmodel_{chip}.so"}
+
+
+def check_machine() -> None:
+    """Raise unless the simulators can run here."""
+    system, machine = platform.system(), platform.machine()
+    if (system, machine) != ("Linux", "x86_64"):
+        raise UnavailableError(
+            f"Sophgo's simulator runs only on x86-64 Linux, and this is {machine} {system}"
+        )
+    library, version = platform.libc_ver()
+    if library != "glibc" or tuple(map(int, version.split(".")[:2])) < OLDEST_GLIBC:
+        found = f"glibc {version}" if library == "glibc" else "another C library"
+        raise UnavailableError(
+            f"Sophgo's simulator needs glibc {'.'.join(map(str, OLDEST_GLIBC))} or later "
+            f"(Ubuntu 22.04, Debian 12), and this machine has {found}"
+        )
+
+
+def _is_whole(chip: str) -> bool:
+    path = root() / chip
+    try:
+        return all(
+            (path / name).stat().st_size == SIZES[member] for name, member in contents(chip).items()
+        )
+    except OSError:
+        return False
