@@ -1,0 +1,20 @@
+"""The pytest plugin: a fixture per stub. A stub is imported and loaded only when one is used."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import pytest
+
+from fdhw import testing
+
+if TYPE_CHECKING:
+    from fdhw.testing.stub import Stub
+
+
+@pytest.fixture
+def stub_sophgo() -> Iterator[Stub]:
+    """An open ``fdhw.testing.stub_sophgo()``. Misuse or a leak fails the test."""
+    with testing.stub_sophgo() as stub:
+        yield stub

@@ -1,0 +1,1 @@
+LIBRARIES = {"libfdhw_stub_core.so": []}
