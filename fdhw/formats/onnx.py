@@ -1,0 +1,165 @@
+"""Read an ONNX model's interface, its properties and the names of its weight files.
+
+This walks protobuf's wire format in place. The ``onnx`` package is optional, and would copy
+gigabytes of weights to answer the same questions.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from fdhw.errors import InputError, ModelError
+from fdhw.info import TensorInfo
+
+# TensorProto.DataType. The rest are strings and packed types, which no array here can hold.
+_DTYPES = {
+    **dict(enumerate(["float32", "uint8", "int8", "uint16", "int16", "int32", "int64"], 1)),
+    **dict(enumerate(["bool", "float16", "float64", "uint32", "uint64", "complex64"], 9)),
+    **dict(enumerate(["complex128", "bfloat16", "float8_e4m3fn", "float8_e4m3fnuz"], 15)),
+    **{19: "float8_e5m2", 20: "float8_e5m2fnuz", 24: "float8_e8m0fnu"},
+}
+
+# Field numbers of onnx.proto.
+_IR_VERSION, _GRAPH, _PROPERTIES = 1, 7, 14  # ModelProto
+_GRAPH_NAME, _INITIALIZER, _INPUT, _OUTPUT = 2, 5, 11, 12  # GraphProto
+_TENSOR_NAME, _EXTERNAL_DATA = 8, 13  # TensorProto
+# For each message that can lead to a tensor, the fields that do and what they hold.
+_WAYS_TO_TENSORS = {
+    "model": {7: "graph", 25: "function"},
+    "function": {7: "node"},
+    "graph": {1: "node", 5: "tensor", 15: "sparse"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse"},
+    "sparse": {1: "tensor", 2: "tensor"},
+}
+
+_FIXED_WIDTHS = {1: 8, 5: 4}  # by wire type
+_MOST_LEADING_FIELDS = 64
+
+
+@dataclass(frozen=True)
+class OnnxFile:
+    """What an ONNX file says of itself. ``weight_files`` are relative to its folder."""
+
+    name: str
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    properties: dict[str, str]
+    weight_files: tuple[str, ...]
+
+
+def recognizes(content: memoryview) -> bool:
+    """Tell whether ``content`` starts as a model does: with an IR version, and soon a graph."""
+    try:
+        fields = itertools.islice(_fields(content), _MOST_LEADING_FIELDS)
+        number, version = next(fields, (0, 0))
+        return (
+            number == _IR_VERSION
+            and isinstance(version, int)
+            and 0 < version < 128
+            and any(number == _GRAPH and not isinstance(value, int) for number, value in fields)
+        )
+    except ValueError:
+        return False
+
+
+def read(content: memoryview, what: str) -> OnnxFile:
+    """Read a model. ``what`` names it in errors."""
+    try:
+        graph = _message(content, _GRAPH)
+        if graph is None:
+            raise ValueError("it has no graph")
+        weights = {_text(tensor, _TENSOR_NAME) for tensor in _messages(graph, _INITIALIZER)}
+        inputs = map(_tensor_info, _messages(graph, _INPUT))
+        return OnnxFile(
+            _text(graph, _GRAPH_NAME),
+            tuple(info for info in inputs if info.name not in weights),
+            tuple(map(_tensor_info, _messages(graph, _OUTPUT))),
+            _pairs(content, _PROPERTIES),
+            tuple(sorted(set(_weight_files(content, "model")))),
+        )
+    except InputError as error:
+        raise ModelError(f"{what} is not supported: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{what} is a damaged ONNX model: {error}") from None
+
+
+def _tensor_info(value_info: memoryview) -> TensorInfo:
+    name = _text(value_info, 1)
+    kind = _message(value_info, 2)
+    tensor = None if kind is None else _message(kind, 1)
+    if tensor is None:
+        return TensorInfo(name)
+    shape = _message(tensor, 2)
+    sizes = None if shape is None else [_number(axis, 1) for axis in _messages(shape, 1)]
+    return TensorInfo(name, sizes, _DTYPES.get(_number(tensor, 1)))
+
+
+def _weight_files(message: memoryview, kind: str) -> Iterator[str]:
+    if kind == "tensor":
+        if location := _pairs(message, _EXTERNAL_DATA).get("location"):
+            yield location
+        return
+    ways = _WAYS_TO_TENSORS[kind]
+    for number, value in _fields(message):
+        if number in ways and not isinstance(value, int):
+            yield from _weight_files(value, ways[number])
+
+
+def _pairs(message: memoryview, field: int) -> dict[str, str]:
+    return {_text(entry, 1): _text(entry, 2) for entry in _messages(message, field)}
+
+
+def _number(message: memoryview, field: int) -> int:
+    """Return an integer field, or -1 if it is absent or negative."""
+    for number, value in _fields(message):
+        if number == field and isinstance(value, int) and value < 2**63:
+            return value
+    return -1
+
+
+def _text(message: memoryview, field: int) -> str:
+    return str(_message(message, field) or b"", "utf-8")
+
+
+def _message(message: memoryview, field: int) -> memoryview | None:
+    return next(_messages(message, field), None)
+
+
+def _messages(message: memoryview, field: int) -> Iterator[memoryview]:
+    for number, value in _fields(message):
+        if number == field and not isinstance(value, int):
+            yield value
+
+
+def _fields(message: memoryview) -> Iterator[tuple[int, Any]]:
+    """Yield each field's number and its value: an int, or a view of its bytes."""
+    at = 0
+    while at < len(message):
+        key, at = _varint(message, at)
+        number, wire_type = divmod(key, 8)
+        if not number or wire_type not in (0, 1, 2, 5):
+            raise ValueError("a field has an unknown encoding")
+        if wire_type in _FIXED_WIDTHS:
+            at += _FIXED_WIDTHS[wire_type]
+            continue
+        value, at = _varint(message, at)
+        if wire_type == 0:
+            yield number, value
+            continue
+        if at + value > len(message):
+            raise ValueError("it is truncated")
+        yield number, message[at : at + value]
+        at += value
+
+
+def _varint(message: memoryview, at: int) -> tuple[int, int]:
+    value = 0
+    for place, byte in enumerate(message[at : at + 10]):
+        value |= (byte & 0x7F) << (7 * place)
+        if byte < 0x80:
+            return value, at + place + 1
+    raise ValueError("it is truncated")
