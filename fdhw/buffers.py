@@ -13,7 +13,7 @@ from fdhw.dtypes import as_dtype
 from fdhw.errors import InputError
 from fdhw.options import integer
 from fdhw.resources import Resource
-from fdhw.shapes import ShapeLike, as_shape
+from fdhw.shapes import ShapeLike, as_shape, byte_size
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -25,6 +25,7 @@ class Buffer(Resource):
     """A flat, resizable run of elements. ``Device.buffer`` makes one."""
 
     _noun = "buffer"
+    _dropped = False
 
     def __init__(
         self,
@@ -70,7 +71,7 @@ class Buffer(Resource):
         """Return the leading elements as an array of ``shape``; by default all of them, flat."""
         self._check_open()
         shape = as_shape(self._size if shape is None else shape)
-        if math.prod(shape) > self._size:
+        if byte_size(shape, self.dtype.itemsize) > self.nbytes:
             raise InputError(f"shape {shape} needs more than the buffer's {self._size} elements")
         return self._current._view(shape, self.dtype)
 
@@ -104,8 +105,15 @@ class Buffer(Resource):
         return self._storage if self._external is None else self._external
 
     def _release(self) -> None:
-        self._external = None
-        self._storage.close()
+        external, self._external = self._external, None
+        if not self._dropped:
+            if external is not None:
+                external.close()
+            self._storage.close()
+
+    def __del__(self) -> None:
+        self._dropped = True  # nobody asked to close its views, and the last one frees the memory
+        super().__del__()
 
     def __repr__(self) -> str:
         return f"<Buffer of {self._size} {self.dtype} on {self._device}>"

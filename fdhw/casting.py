@@ -61,8 +61,15 @@ def _round(array: HostArray, dtype: np.dtype[Any], what: str) -> HostArray:
     result = array.astype(dtype)
     wide = result.astype(np.float32) if is_extended(dtype) else result
     if not np.isfinite(wide).all():
-        # An overflow gives inf, or NaN in a type that has no inf.
-        lost = ~np.isfinite(wide) & (wide != array) & ~np.isnan(array)
+        lost = _overflowed(array.real, wide.real)
+        if dtype.kind == "c":
+            lost = lost | _overflowed(array.imag, wide.imag)
         if lost.any():
             raise InputError(f"{what} holds {array[lost][0]}, which does not fit {dtype}")
     return result
+
+
+def _overflowed(before: HostArray, after: HostArray) -> HostArray:
+    # An overflow gives inf, or NaN in a type that has no inf.
+    lost: HostArray = ~np.isfinite(after) & (after != before) & ~np.isnan(before)
+    return lost

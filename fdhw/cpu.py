@@ -12,6 +12,7 @@ from fdhw.arrays import DeviceArray, Memory
 from fdhw.device import Device
 from fdhw.errors import InputError, OutOfMemoryError
 from fdhw.host import HostArray
+from fdhw.options import integer
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -54,7 +55,7 @@ class CpuDevice(Device):
     _array_type = CpuArray
 
     def __init__(self, index: int = 0) -> None:
-        if index != 0:
+        if integer("device", index) != 0:
             raise InputError(f"the only cpu device is 0, not {index!r}")
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         super().__init__(0, os.uname().machine, memory, space="cpu")

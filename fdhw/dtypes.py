@@ -39,6 +39,7 @@ _FLOAT8_NAMES = tuple(
 )
 _EXTENDED_NAMES = ("bfloat16", *_FLOAT8_NAMES)
 _PACKED_NAMES = ("int4", "uint4", "float4_e2m1fn")
+NAMES = _NUMPY_NAMES + _EXTENDED_NAMES  # of every dtype that a tensor can have
 
 
 def as_dtype(like: DTypeLike) -> np.dtype[Any]:
@@ -90,6 +91,11 @@ class Table(Generic[Code]):
         self._title = title
         self._names = names
         self._keys = {name: key for key, name in names.items()}
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The names of the dtypes that have a code."""
+        return tuple(name for name in self._keys if name in NAMES)
 
     def to_numpy(self, code: Code) -> np.dtype[Any]:
         """Return the dtype that ``code`` stands for."""
@@ -168,7 +174,7 @@ PADDLE2ONNX: Table[int] = Table(
     "paddle2onnx", _numbered("float32 float64 uint8 int8 int32 int64 float16")
 )
 TORCH: Table[Any] = _TorchTable(
-    "torch", {name: name for name in _NUMPY_NAMES + _EXTENDED_NAMES if name not in _NOT_IN_TORCH}
+    "torch", {name: name for name in NAMES if name not in _NOT_IN_TORCH}
 )
 DLPACK = _DLPackTable(
     "DLPack",

@@ -27,10 +27,17 @@ class Quantization:
 
     def __post_init__(self) -> None:
         scale: object = self.scale
-        if not isinstance(scale, Real) or not 0 < float(scale) < math.inf:
+        if not isinstance(scale, Real) or isinstance(scale, bool) or not _is_scale(scale):
             raise InputError(f"a scale must be a positive, finite number, not {scale!r}")
         object.__setattr__(self, "scale", float(scale))
         object.__setattr__(self, "zero_point", integer("a zero point", self.zero_point, -(2**63)))
+
+
+def _is_scale(number: Real) -> bool:
+    try:
+        return 0 < float(number) < math.inf
+    except OverflowError:
+        return False
 
 
 @dataclass(frozen=True, init=False)
@@ -59,6 +66,10 @@ class TensorInfo:
             dtype=None if dtype is None else as_dtype(dtype),
             quantization=quantization,
         )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # An unpickled dtype is a copy, and a call's fast path compares dtypes by identity.
+        return type(self), (self.name, self.shape, self.dtype, self.quantization)
 
 
 @dataclass(frozen=True)

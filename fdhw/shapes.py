@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import reprlib
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import Any, SupportsIndex
 
 from fdhw.errors import InputError
@@ -15,22 +17,29 @@ ShapeLike = SupportsIndex | Sequence[SupportsIndex]
 MAX_RANK = 32  # the least that any supported numpy allows
 MAX_BYTES = 2**63 - 1
 
+_WIDEST_ITEM = 16
+_NOT_SHAPES = (str, bytes, bytearray, set, frozenset, dict)
+
 
 def as_shape(like: Any, *, varying: bool = False) -> Shape:
     """Return ``like`` as a tuple of sizes. With ``varying``, -1 is a size too."""
-    if isinstance(like, str | bytes | set | dict):
-        raise InputError(f"{like!r} is not a shape")
-    try:
-        sizes = tuple(like)
-    except TypeError:
-        sizes = (like,)
+    sizes: Shape = like if type(like) is tuple else _leading_sizes(like)
     if len(sizes) > MAX_RANK:
-        raise InputError(f"a shape has at most {MAX_RANK} dimensions, not {len(sizes)}")
+        raise InputError(f"a shape has at most {MAX_RANK} dimensions, and this one has more")
     least = -1 if varying else 0
     for size in sizes:
         if type(size) is not int or size < least:
             return tuple(integer(f"each size in shape {like!r}", size, least) for size in sizes)
     return sizes
+
+
+def _leading_sizes(like: Any) -> Shape:
+    if isinstance(like, _NOT_SHAPES):
+        raise InputError(f"{reprlib.repr(like)} is not a shape")
+    try:
+        return tuple(islice(like, MAX_RANK + 1))  # data passed by mistake may be very long
+    except TypeError:
+        return (like,)
 
 
 def byte_size(shape: Shape, itemsize: int) -> int:
@@ -66,6 +75,8 @@ def reshaped(shape: Shape, like: Any) -> Shape:
         result = tuple(count // known if size == -1 else size for size in wanted)
     if -1 in result or math.prod(result) != count:
         raise InputError(f"an array of shape {shape} cannot be reshaped to {wanted}")
+    if not count:  # so nothing else bounds the other sizes
+        byte_size(result, _WIDEST_ITEM)
     return result
 
 
@@ -93,10 +104,10 @@ def select(shape: Shape, index: Any) -> tuple[int, Shape]:
         first = first * size + start
         axis += 1
     if 0 in selected:
-        return 0, tuple(selected)
+        return 0, as_shape(selected)
     if gaps:
         raise InputError(f"index {index!r} of shape {shape} is not contiguous in memory")
-    return first, tuple(selected)
+    return first, as_shape(selected)
 
 
 def _one_key_per_axis(shape: Shape, index: Any) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import mmap
 import os
 import stat
@@ -13,7 +14,7 @@ from fdhw.errors import ModelError
 class Source:
     """A model's source. Exactly one of ``path``, ``data`` and ``object`` is set.
 
-    A path is known to be a regular file or a folder.
+    A path is absolute, and known to be a regular file or a folder.
     """
 
     def __init__(self, source: object) -> None:
@@ -23,7 +24,8 @@ class Source:
         if isinstance(source, Source):
             vars(self).update(vars(source))
         elif isinstance(source, str | os.PathLike):
-            self.path = _existing(os.fsdecode(source))
+            self._name = os.fsdecode(source)
+            self.path = _existing(self._name)
         elif isinstance(source, bytes | bytearray | memoryview | mmap.mmap):
             view = memoryview(source)
             self.data = (
@@ -48,13 +50,18 @@ class Source:
             with self.path.open("rb") as file:
                 if os.fstat(file.fileno()).st_size == 0:
                     return memoryview(b"")
-                return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+                try:
+                    return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+                except OSError as error:
+                    if error.errno != errno.ENODEV:
+                        raise
+                    return memoryview(file.read())  # some mounted stores cannot be mapped
         except OSError as error:
             raise ModelError(f"cannot read {self}: {error.strerror}") from error
 
     def __str__(self) -> str:
         if self.path is not None:
-            return str(self.path)
+            return self._name
         if self.data is not None:
             return f"the model of {len(self.data):,} bytes"
         return f"a {type(self.object).__name__}"
@@ -68,4 +75,4 @@ def _existing(name: str) -> Path:
         raise ModelError(f"cannot open the model {name[:500]!r}: {reason}") from None
     if not stat.S_ISREG(mode) and not stat.S_ISDIR(mode):
         raise ModelError(f"{name} is not a regular file; read it and pass the bytes")
-    return Path(name)
+    return Path(name).absolute()  # a clone may open it after the program has changed folder
