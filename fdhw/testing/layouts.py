@@ -21,7 +21,7 @@ def _strided(array: HostArray) -> HostArray:
 
 
 def _reversed(array: HostArray) -> HostArray:
-    backwards = (..., *[slice(None, None, -1)] * array.ndim)
+    backwards: Any = (..., *[slice(None, None, -1)] * array.ndim)
     return _filled(np.empty(array.shape, array.dtype)[backwards], array)
 
 
