@@ -26,6 +26,8 @@ from fdhw.sources import Source
 if TYPE_CHECKING:
     from typing_extensions import Self
 
+Step = Callable[[Sequence[Any], Sequence[Any]], Sequence[Array]]
+
 
 class Backend(Resource, ABC):
     """A loaded model, ready to run.
@@ -187,7 +189,7 @@ class Backend(Resource, ABC):
 
     def _call(
         self,
-        run: Callable[[Sequence[Any], Sequence[Any]], Sequence[Array]],
+        run: Step,
         inputs: Any,
         out: Any,
         on_device: bool,
@@ -240,7 +242,7 @@ class Backend(Resource, ABC):
 
     def _run_into(
         self,
-        run: Callable[[Sequence[Any], Sequence[Any]], Sequence[Array]],
+        run: Step,
         arrays: list[Any],
         out: Any,
         on_device: bool,
@@ -291,15 +293,20 @@ class Backend(Resource, ABC):
         self._own(result._memory)
         return result
 
+    def _device_step(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Step]:
+        """Return what ``benchmark`` uploads, and the part of a call that the device does."""
+        return inputs, self.on_enqueue
+
     @contextmanager
-    def _resident(self, inputs: list[Any]) -> Iterator[Callable[[], object]]:
+    def _resident(self, inputs: Sequence[Any]) -> Iterator[Callable[[], object]]:
         """Put ``inputs`` on the device, and give a function that runs on them and waits."""
+        inputs, start = self._device_step(inputs)
         with ExitStack() as uploads:
             if self._device.kind != "cpu":
                 inputs = [uploads.enter_context(self._device.upload(array)) for array in inputs]
 
             def step() -> object:
-                results = self.on_enqueue(inputs, self._no_targets)
+                results = start(inputs, self._no_targets)
                 self.on_synchronize()
                 return results
 

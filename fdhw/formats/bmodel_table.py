@@ -68,19 +68,16 @@ def read_table(data: memoryview) -> tuple[Fields, int]:
     if magic != MAGIC:
         raise MalformedError("it does not start as a bmodel does")
     size = header_size + table_size + payload_size
+    # Encryption scrambles all but the first two fields, the reserved zeros included.
+    if size > len(data) and _HEADER.size <= header_size <= 4096 and reserved.count(0) < 8:
+        raise EncryptedError
     if size > len(data):
         raise MalformedError(f"it is cut short: it has {len(data):,} of {size:,} bytes")
     if header_size < _HEADER.size:
         raise MalformedError(f"its header claims to be {header_size} bytes")
     if table_size > MAX_TABLE_BYTES:
         raise MalformedError(f"its table is over the limit of {MAX_TABLE_BYTES // 2**20} MiB")
-    try:
-        model = decode(bytes(data[header_size : header_size + table_size]), _SCHEMA, "Model")
-    except MalformedError:
-        # Encryption keeps the sizes, and enciphers the table and the header's reserved zeros.
-        if reserved.count(0) < len(reserved) // 2:
-            raise EncryptedError from None
-        raise
+    model = decode(bytes(data[header_size : header_size + table_size]), _SCHEMA, "Model")
     _check_spans(model, payload_size)
     return model, payload_size
 

@@ -1,0 +1,120 @@
+"""Turn a bmodel and the backend's options into a runtime, refusing what would crash it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from fdhw.errors import InputError, ModelError, UnavailableError
+from fdhw.formats import bmodel
+from fdhw.formats.bmodel import BModel, Network
+from fdhw.options import integer
+from fdhw.sophgo import loader
+from fdhw.sophgo.chips import chips_for
+from fdhw.sophgo.device import Device
+from fdhw.sophgo.runtime import Runtime
+from fdhw.sources import Source
+
+
+class ModelFile:
+    """A checked bmodel. A file is mapped only while it is read or loaded."""
+
+    def __init__(self, source: object) -> None:
+        self._source = Source(source)
+        self._label = str(self._source)
+        if self._source.path is not None:
+            self._source.path = self._source.path.absolute()
+        self._version = self._file_version()
+        self.model: BModel = bmodel.read(self._source.content(), self._label)
+
+    def network(self, name: object) -> Network:
+        """Return the network of that name, or the first, if it can be run."""
+        networks = self.model.networks
+        if name is not None and not (isinstance(name, str) and name in networks):
+            listed = ", ".join(map(repr, list(networks)[:20])) + ", ..." * (len(networks) > 20)
+            raise InputError(f"{self._label} has no network {name!r}; it has {listed}")
+        network = networks[name] if isinstance(name, str) else next(iter(networks.values()))
+        for stage in network.stages:
+            for tensor in (*stage.inputs, *stage.outputs):
+                what = f"{self._label} is unsupported: tensor {tensor.name!r}"
+                if tensor.packed:
+                    raise ModelError(f"{what} is packed 4-bit")
+                if tensor.nbytes > Device._max_bytes:
+                    raise ModelError(
+                        f"{what} takes {tensor.nbytes:,} bytes, and must be under 4 GiB"
+                    )
+        return network
+
+    def simulated_chip(self, simulator: object) -> str | None:
+        """Return the chip that a ``simulator=`` option asks for. ``True`` means the model's."""
+        if simulator is not True:
+            return loader.simulator_option(simulator)
+        return loader.simulator_for(
+            [chip.name.lower() for chip in chips_for(self.model.chip)], self.model.chip
+        )
+
+    def load(self, device: Device, *, share_memory: bool) -> Runtime:
+        """Load the model onto ``device``."""
+        data = self._source.content()
+        if self._file_version() != self._version:
+            raise ModelError(f"{self._label} has changed since it was opened; load it again")
+        if self._source.data is not None and not self._source.data.readonly:
+            self.model = bmodel.read(data, self._label)  # the caller may have rewritten it
+        return Runtime(device, self.model, data, self._label, share_memory=share_memory)
+
+    def _file_version(self) -> object:
+        if self._source.path is None:
+            return None
+        status = os.stat(self._source.path)
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def check_device_options(device: Device, simulator: object, library: Any) -> None:
+    """Refuse ``simulator=`` or ``library=`` if it contradicts a device that is already open."""
+    if simulator is True and device.simulated:
+        return
+    chip = device.chip.lower() if simulator is True else simulator
+    try:
+        if (chip or library) and loader.load_library(
+            loader.simulator_option(chip), library
+        ) is not device.library:
+            raise UnavailableError
+    except UnavailableError:
+        raise InputError(
+            f"{device!r} is already open, and not with the simulator= or library= given"
+        ) from None
+
+
+def chosen_cores(option: object, network: Network, device: Device) -> tuple[int, ...] | None:
+    """Return the cores to launch on, or ``None`` for the plain launch on core 0."""
+    link = device._link
+    available = link.chip.cores or bmodel.MAX_CORES
+    if network.cores > available:
+        raise ModelError(
+            f"network {network.name!r} needs {network.cores} cores, "
+            f"but a {device.chip} has {available}"
+        )
+    if option is None:
+        cores = tuple(range(network.cores))
+    else:
+        listed = (
+            option
+            if isinstance(option, Sequence) and not isinstance(option, str | bytes)
+            else [option]
+        )
+        cores = tuple(
+            integer(f"a core of the {device.chip}", core, 0, available - 1) for core in listed
+        )
+        if len(set(cores)) != len(cores) or len(cores) != network.cores:
+            raise InputError(
+                f"cores must list {network.cores} distinct core(s) "
+                f"for network {network.name!r}, not {option!r}"
+            )
+    if cores == (0,):
+        return None
+    if not link.new_layout:
+        raise UnavailableError(
+            f"cores other than 0 need libsophon 0.5.1 or later, not {link.library.path}"
+        )
+    return cores

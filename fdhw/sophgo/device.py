@@ -1,0 +1,238 @@
+"""Sophgo devices."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from typing import TYPE_CHECKING, Any, cast
+
+from fdhw import arrays, device
+from fdhw.dtypes import as_dtype
+from fdhw.errors import DriverError, InputError, UnavailableError
+from fdhw.host import HostArray
+from fdhw.info import DeviceInfo
+from fdhw.libraries import Library, substitute_for
+from fdhw.options import integer
+from fdhw.shapes import ShapeLike, as_shape, byte_size
+from fdhw.sophgo import loader
+from fdhw.sophgo.arrays import Block, DeviceArray
+from fdhw.sophgo.link import Descriptor, Link, device_count
+from fdhw.sophgo.status import check
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+LibraryOption = str | os.PathLike[str] | None
+
+
+class Device(device.Device):
+    """A Sophgo TPU, or with ``simulator="bm1684x"`` a simulated one.
+
+    ``library`` is a folder that holds libbmrt and bmlib.
+    """
+
+    kind = "sophgo"
+    _array_type = DeviceArray
+    _max_bytes = 2**32 - 1  # a descriptor's size has 32 bits
+    _soc: bool | None = None
+
+    def __init__(
+        self, index: int = 0, *, simulator: str | None = None, library: LibraryOption = None
+    ) -> None:
+        index = integer("the device index", index, 0, 2**31 - 1)
+        self._attach(
+            Link.acquire(loader.load_library(loader.simulator_option(simulator), library), index)
+        )
+
+    @classmethod
+    def from_handle(cls, handle: Any) -> Device:
+        """Borrow a host program's ``bm_handle_t``: an address, or a CFFI or ctypes pointer.
+
+        It is never freed here, and must outlive this device.
+        """
+        library = loader.library_in_use()
+        if isinstance(handle, library.ffi.CData):
+            handle = int(library.ffi.cast("uintptr_t", handle))
+        elif isinstance(handle, ctypes.c_void_p):
+            handle = handle.value or 0
+        pointer = library.ffi.cast(
+            "bm_handle_t", integer("a handle's address", handle, 4096, 2**64 - 1)
+        )
+        if (index := library.lib.bm_get_devid(pointer)) < 0:
+            raise DriverError("bm_get_devid", detail=f"{handle:#x} is not an open bm_handle_t")
+        return cls._on(Link(library, index, pointer, owned=False))
+
+    @property
+    def chip(self) -> str:
+        """The chip's name, such as ``"BM1684X"``."""
+        return self._link.chip.name
+
+    @property
+    def simulated(self) -> bool:
+        """Whether this is Sophgo's simulator."""
+        return self._link.card.heap is not None
+
+    @property
+    def library(self) -> Library:
+        """The raw C API, for whatever is not wrapped."""
+        return self._link.library
+
+    @property
+    def handle(self) -> Any:
+        """The ``bm_handle_t``, for raw calls. Do not free it."""
+        self._check_open()
+        return self._link.handle
+
+    @property
+    def sdk_version(self) -> str | None:
+        """libsophon's release, or ``None`` where the library does not say."""
+        return loader.sdk_version(self.library)
+
+    @property
+    def driver_version(self) -> str | None:
+        """The kernel driver's version, or ``None`` where the library does not say."""
+        packed = self._query("bm_get_driver_version", "int")
+        return f"{packed >> 16}.{packed >> 8 & 255}.{packed & 255}" if packed else None
+
+    @property
+    def soc(self) -> bool:
+        """Whether the host shares this device's memory, as on a SoC board."""
+        if self._soc is None:
+            about = self._query("bm_get_misc_info", "bm_misc_info_t")
+            if about is None:
+                raise DriverError("bm_get_misc_info")
+            self._soc = about.pcie_soc_mode == 1
+        return self._soc
+
+    def synchronize(self) -> None:
+        """Wait for fdhw's launches from any thread, and for this thread's raw ones."""
+        self._hold()
+        try:
+            card = self._link.card
+            if any(queue.started > queue.finished for queue in card.queues):
+                card.wait()
+            else:
+                check("bm_thread_sync", self._link.lib.bm_thread_sync(self._link.handle))
+        finally:
+            self._drop()
+
+    def wrap(
+        self, ptr: Any, shape: ShapeLike, dtype: DTypeLike, *, owner: object = None
+    ) -> DeviceArray:
+        """Describe someone else's memory, given as an address or as a ``bm_device_mem_t``."""
+        if isinstance(ptr, self._link.ffi.CData) and hasattr(ptr, "address"):
+            described: Descriptor = ptr
+            needed = byte_size(as_shape(shape), as_dtype(dtype).itemsize)
+            if needed > described.size:
+                raise InputError(f"shape {shape} needs {needed:,} bytes, of {described.size:,}")
+            ptr = described.address
+        return cast(DeviceArray, super().wrap(ptr, shape, dtype, owner=owner))
+
+    if TYPE_CHECKING:
+
+        def empty(self, shape: ShapeLike, dtype: DTypeLike) -> DeviceArray: ...
+        def upload(self, array: Any) -> DeviceArray: ...
+
+    @classmethod
+    def _on(cls, link: Link) -> Device:
+        new = cls.__new__(cls)
+        new._attach(link)
+        return new
+
+    def _attach(self, link: Link) -> None:
+        self._link = link
+        name = link.chip.name + (" (simulated)" if self.simulated else "")
+        super().__init__(link.index, name, None, space=link.card)
+        # The simulator reports success here and fills nothing in.
+        usage = link.query("bm_get_stat", "bm_dev_stat_t")
+        self.memory = usage.mem_total * 2**20 if usage is not None and usage.mem_total > 0 else None
+
+    def _release(self) -> None:
+        self._link.release()
+
+    def _query(self, function: str, struct: str) -> Any:
+        self._hold()
+        try:
+            return self._link.query(function, struct)
+        finally:
+            self._drop()
+
+    def _check_soc(self) -> None:
+        if not self.soc:
+            raise UnavailableError(
+                f"{self} is in PCIe mode, and only a SoC board can map device memory; "
+                "use numpy() and copy_from()"
+            )
+
+    def _allocate(self, nbytes: int) -> arrays.Memory:
+        if not nbytes:
+            return arrays.Memory(self, 0, 0)
+        descriptor = self._link.allocate(nbytes)
+        try:
+            block = Block(self, descriptor, self._link.free)
+        except BaseException:
+            self._link.free(descriptor)
+            raise
+        block.unused = True
+        return block
+
+    def _borrow(self, ptr: int, nbytes: int, owner: object) -> arrays.Memory:
+        heap = self._link.card.heap
+        if nbytes and heap is not None and not heap.start <= ptr <= heap.end - nbytes:
+            raise InputError(f"the {nbytes:,} bytes at {ptr:#x} are not in the simulator's memory")
+        return _Borrowed(self, ptr, nbytes, owner)
+
+    def _write(self, target: arrays.DeviceArray, source: HostArray) -> None:
+        self._link.write(self._settled(target), source, target._nbytes)
+
+    def _read(self, source: arrays.DeviceArray, target: HostArray) -> None:
+        self._link.read(self._settled(source), target, source._nbytes)
+
+    def _copy(self, target: arrays.DeviceArray, source: arrays.DeviceArray) -> None:
+        self._link.copy(self._settled(target), self._settled(source), target._nbytes)
+
+    def _fill(self, target: arrays.DeviceArray, pattern: bytes) -> None:
+        self._link.fill(self._settled(target), pattern)
+
+    def _settled(self, array: Any) -> Descriptor:
+        """Return an array's descriptor, once no launch can be using it."""
+        card = self._link.card
+        if card.mapped:
+            card.check_unmapped(array.ptr, array.nbytes)
+        if not getattr(array._memory, "unused", False):  # so an upload overlaps with a launch
+            card.wait()
+        return array._bind()
+
+
+class _Borrowed(arrays.Memory):
+    """Someone else's memory. Its owner may free it once no launch of ours is using it."""
+
+    def __init__(self, parent: Device, ptr: int, nbytes: int, owner: object) -> None:
+        self._card = parent._link.card
+        super().__init__(parent, ptr, nbytes, owner)
+
+    def _release(self) -> None:
+        self._card.wait_to_free()
+        super()._release()
+
+
+def devices(*, simulator: str | None = None, library: LibraryOption = None) -> list[DeviceInfo]:
+    """List the Sophgo devices: none if there is no library or card, unless one was chosen."""
+    chosen = (
+        simulator or library or (os.environ.get("FDHW_SOPHGO_DIR") and not substitute_for("sophgo"))
+    )
+    try:
+        loaded = loader.load_library(loader.simulator_option(simulator), library)
+    except UnavailableError:
+        if chosen:
+            raise
+        return []
+    try:
+        count = device_count(loaded)
+    except UnavailableError:
+        return []
+    found = []
+    for index in range(count):
+        with Device._on(Link.acquire(loaded, index)) as opened:
+            found.append(opened.info)
+    return found

@@ -1,0 +1,151 @@
+"""libbmrt's runtime: one loaded bmodel, whose networks share its weights."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from fdhw.errors import DriverError, InputError, ModelError
+from fdhw.formats.bmodel import BModel, Network, Stage, Tensor
+from fdhw.libraries import declarations
+from fdhw.resources import Resource
+from fdhw.sophgo.device import Device
+from fdhw.sophgo.link import Descriptor
+
+_RUNTIME_OVERHEAD = 2**20  # a generous bound on what a network takes beyond its file's figures
+
+
+class Runtime(Resource):
+    """A bmodel on a device. Each user calls ``share``, and the last ``unshare`` closes it."""
+
+    _noun = "Sophgo runtime"
+
+    def __init__(
+        self, device: Device, model: BModel, data: memoryview, label: str, *, share_memory: bool
+    ) -> None:
+        """Load ``data``, which ``model`` was read from. The runtime keeps no pointer into it."""
+        link = device._link
+        if not link.chip.runs(model.chip):
+            raise ModelError(
+                f"{label} is compiled for the {model.chip}, but {device} is a {device.chip}"
+            )
+        if share_memory and not link.library.has("bmrt_set_flags"):
+            raise InputError(
+                f"share_memory needs libsophon 0.5.1 or later, not {link.library.path}"
+            )
+        self.device, self.link, self.model = device, link, model
+        self.share_memory = share_memory
+        self.pointer: Any = link.ffi.NULL
+        self._users: list[None] = []
+        super().__init__(device)
+        try:
+            self._load(data, label)
+        except BaseException:
+            self.close()
+            raise
+
+    def share(self) -> None:
+        self._hold()
+        self._users.append(None)
+
+    def unshare(self) -> None:
+        self._users.pop()
+        if not self._users:
+            self.close()
+        self._drop()
+
+    def network(self, name: str) -> Network:
+        """Return a network as the runtime has it, with the facts that only the file gives."""
+        info = self._info(name)
+        stages = self._stages(info)
+        return dataclasses.replace(
+            self.model.networks[name],
+            dynamic=bool(info.is_dynamic),
+            stages=tuple(
+                Stage(self._tensors(info, stage, "input"), self._tensors(info, stage, "output"))
+                for stage in stages[0 : info.stage_num]
+            ),
+        )
+
+    def io_memory(self, name: str, stage: int) -> tuple[list[Descriptor], list[Descriptor]]:
+        """Return the runtime's own input and output memory. It needs the newer layout."""
+        info = self._info(name)
+        own = self._stages(info)[stage]
+        return list(own.input_mems[0 : info.input_num]), list(own.output_mems[0 : info.output_num])
+
+    def _load(self, data: memoryview, label: str) -> None:
+        lib, ffi, card = self.link.lib, self.link.ffi, self.link.card
+        with card.lock:  # the library keeps a device's weights in a table that has no lock
+            if card.heap is not None:
+                card.heap.add_runtime(id(self), self._footprint())
+            self.pointer = lib.bmrt_create(self.link.handle)
+            if not self.pointer:
+                raise DriverError("bmrt_create")
+            if self.share_memory:
+                lib.bmrt_set_flags(self.pointer, lib.BM_RUNTIME_SHARE_MEM)
+            with ffi.from_buffer(data) as raw:
+                loaded = lib.bmrt_load_bmodel_data(self.pointer, raw, len(data))
+        if not loaded:
+            raise DriverError(
+                "bmrt_load_bmodel_data",
+                detail=f"the runtime refused {label}, which is for the {self.model.chip}; "
+                "the device may be full, or its SDK older than the model's compiler",
+            )
+        if missing := self.model.networks.keys() - self._network_names():
+            raise ModelError(f"the runtime did not load network {min(missing)!r} of {label}")
+
+    def _footprint(self) -> int:
+        networks = self.model.networks.values()
+        scratch = [network.scratch_bytes for network in networks]
+        shared = max(scratch) if self.share_memory else sum(scratch)
+        return self.model.payload_bytes + shared + _RUNTIME_OVERHEAD * len(networks)
+
+    def _network_names(self) -> set[str]:
+        lib, ffi = self.link.lib, self.link.ffi
+        count = lib.bmrt_get_network_number(self.pointer)
+        names = ffi.new("const char ***")
+        lib.bmrt_get_network_names(self.pointer, names)
+        if not names[0]:
+            raise DriverError("bmrt_get_network_names")
+        try:
+            return {ffi.string(names[0][place]).decode() for place in range(count)}
+        finally:
+            declarations("sophgo").dlopen(None).free(names[0])
+
+    def _info(self, name: str) -> Any:
+        info = self.link.lib.bmrt_get_network_info(self.pointer, name.encode())
+        if not info:
+            raise DriverError("bmrt_get_network_info", detail=f"for network {name!r}")
+        return info
+
+    def _stages(self, info: Any) -> Any:
+        # The wrong stride would silently give another stage's shapes.
+        struct = "bm_stage_info_t *" if self.link.new_layout else "bm_stage_info_small_t *"
+        return self.link.ffi.cast(struct, info.stages)
+
+    def _tensors(self, info: Any, stage: Any, side: str) -> tuple[Tensor, ...]:
+        names, dtypes, scales, zero_points = (
+            getattr(info, f"{side}_{field}")
+            for field in ("names", "dtypes", "scales", "zero_point")
+        )
+        return tuple(
+            Tensor(
+                self.link.ffi.string(names[place]).decode(),
+                dtypes[place],
+                tuple(shape.dims[0 : shape.num_dims]),
+                scales[place],
+                zero_points[place],
+            )
+            for place, shape in enumerate(
+                getattr(stage, f"{side}_shapes")[0 : getattr(info, f"{side}_num")]
+            )
+        )
+
+    def _release(self) -> None:
+        card = self.link.card
+        card.wait_to_free()
+        with card.lock:
+            if self.pointer:
+                self.link.lib.bmrt_destroy(self.pointer)
+            if card.heap is not None:
+                card.heap.remove_runtime(id(self))

@@ -1,0 +1,36 @@
+"""bmlib's status codes."""
+
+from __future__ import annotations
+
+from fdhw.errors import DriverError, OutOfMemoryError
+
+NO_MEMORY = 5
+
+_NAMES = dict(
+    enumerate(
+        (
+            "BM_SUCCESS",
+            "BM_ERR_DEVNOTREADY",
+            "BM_ERR_FAILURE",
+            "BM_ERR_TIMEOUT",
+            "BM_ERR_PARAM",
+            "BM_ERR_NOMEM",
+            "BM_ERR_DATA",
+            "BM_ERR_BUSY",
+            "BM_ERR_NOFEATURE",
+            "BM_NOT_SUPPORTED",
+        )
+    )
+)
+
+
+def failure(function: str, status: int, detail: str = "") -> DriverError:
+    """Return the error for a call that did not succeed."""
+    kind = OutOfMemoryError if status == NO_MEMORY else DriverError
+    return kind(function, status, _NAMES.get(status, ""), detail)
+
+
+def check(function: str, status: int) -> None:
+    """Raise unless ``status`` is success."""
+    if status:
+        raise failure(function, status)
