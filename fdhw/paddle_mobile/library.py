@@ -1,0 +1,69 @@
+"""Find ``libpaddle-mobile.so``, and open it through the shim."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from fdhw import libraries
+from fdhw.errors import DriverError, OutOfMemoryError, UnavailableError
+
+KIND = "paddle_mobile"
+VARIABLE = "FDHW_PADDLE_MOBILE"
+FILE_NAME = "libpaddle-mobile.so"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Library(libraries.Library):
+    """The vendor's file at ``path``. ``lib`` is the shim, whose ``pm_create`` takes ``handle``."""
+
+    handle: Any
+
+    def error(self, function: str, status: int, hint: str = "") -> DriverError:
+        """Return the error for a status that the shim has just given this thread."""
+        kind = OutOfMemoryError if status == self.lib.PM_OUT_OF_MEMORY else DriverError
+        name = self.ffi.string(self.ffi.cast("pm_status", status))
+        return kind(function, status, name, _last_error() or hint)
+
+
+def find_library(option: object = None) -> Library:
+    """Return the stub of an open block, else ``option``, the variable's or the system's library."""
+    chosen = libraries.chosen_path(option, VARIABLE)
+    if (substitute := libraries.substitute_for(KIND)) is not None:
+        return open_library(substitute.path, "the substitute")
+    if chosen is not None:
+        return open_library(chosen[0], f"named by {chosen[1]}")
+    return open_library(Path(FILE_NAME), "looked for on the system's library path")
+
+
+def open_library(path: Path, origin: str) -> Library:
+    """Open the vendor's library, which then stays open. ``origin`` says how it was chosen."""
+    shim = _shim()
+    handle = shim.ffi.new("const pm_library **")
+    status = shim.lib.pm_open(os.fsencode(path), handle)
+    if status == shim.lib.PM_OTHER_ABI:
+        raise UnavailableError(
+            f"{path} ({origin}) has another C++ ABI: it was built with {_last_error()}. Both it "
+            "and fdhw must be built with libstdc++ and -D_GLIBCXX_USE_CXX11_ABI=1"
+        )
+    if status:
+        raise UnavailableError(
+            f"cannot use {path} ({origin}): {_last_error()}. Build {FILE_NAME} from the mobile/ "
+            f"tree of Paddle-Lite v2.3.0 with libstdc++'s C++11 ABI, and name the file in "
+            f"library= or {VARIABLE}"
+        )
+    return Library(shim.lib, shim.ffi, path, handle[0])
+
+
+@cache
+def _shim() -> libraries.Library:
+    path = libraries.NATIVE_DIR / "libfdhw_paddle_mobile_shim.so"
+    return libraries.open_library(libraries.declarations(KIND), path)
+
+
+def _last_error() -> str:
+    shim = _shim()
+    return " ".join(shim.ffi.string(shim.lib.pm_last_error()).decode(errors="replace").split())

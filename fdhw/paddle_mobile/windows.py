@@ -1,0 +1,241 @@
+"""The part of the allow-list that works on images: convolution, pooling, padding and resizing.
+
+The library has hand-written kernels for common windows, each with faults of its own, and picks
+one at load from the shapes that the file declares.
+"""
+
+from __future__ import annotations
+
+from enum import Enum
+
+from fdhw.paddle_mobile.rules import MAX_ELEMENTS, Rule, Step
+from fdhw.shapes import Shape
+
+CONVOLUTIONS = ("conv2d", "depthwise_conv2d")
+
+
+class Kernel(Enum):
+    """A way in which the library convolves."""
+
+    DEPTHWISE = "depthwise"
+    WINOGRAD = "Winograd"
+    SLIDING = "sliding-window"
+    POINTWISE = "1x1"
+    GENERAL = "general"
+
+
+def kernel_of(step: Step) -> Kernel:
+    """Return the kernel that the library picks for a convolution that passed its rule."""
+    channels, filters = step.declared("Input")[1], step.declared("Output")[1]
+    height, width = map(
+        abs, step.declared("Output")[2:] if step.lod_mode else _convolved_size(step)
+    )
+    window, strides, groups = step.declared("Filter")[2:], step["strides"], step["groups"]
+    stride = strides[0] if strides[0] == strides[1] else 0
+    if groups == channels == filters and (window, stride) in (
+        ((3, 3), 1),
+        ((3, 3), 2),
+        ((5, 5), 1),
+    ):
+        return Kernel.DEPTHWISE
+    if groups != 1 or step["dilations"] != (1, 1):
+        return Kernel.GENERAL
+    if (
+        window == (3, 3)
+        and stride == 1
+        and min(channels, filters) >= 32
+        and min(height, width) > 16
+    ):
+        return Kernel.WINOGRAD
+    if window == (3, 3) and stride in (1, 2):
+        return Kernel.SLIDING
+    pointwise = window == (1, 1) and stride == 1 and step["paddings"] == (0, 0)
+    return Kernel.POINTWISE if pointwise and channels > 1 and height * width > 1 else Kernel.GENERAL
+
+
+def _paddings(step: Step) -> tuple[int, ...]:
+    paddings = step.sizes("paddings", 2, 0)
+    algorithm = step.get("padding_algorithm", "EXPLICIT")
+    if algorithm != "EXPLICIT" and (algorithm != "VALID" or any(paddings)):
+        step.refuse_value("padding_algorithm", "ignores that and uses the explicit paddings")
+    return paddings
+
+
+def _check_columns(step: Step, count: int) -> None:
+    if count > MAX_ELEMENTS:
+        step.refuse(f"it needs a buffer of {count:,} values, and the limit is {MAX_ELEMENTS:,}")
+
+
+def _filter(step: Step) -> Shape:
+    if not step.is_parameter("Filter"):
+        step.refuse("its Filter is computed, but the library reads it at load")
+    if step["groups"] < 1:
+        step.refuse_value("groups", "needs at least 1")
+    return step.shape("Filter", rank=4)
+
+
+def _convolution(step: Step) -> Shape:
+    shape, weights, groups = step.shape("Input", rank=4), _filter(step), step["groups"]
+    channels, filters = weights[1] * groups, weights[0]
+    if shape[1] != channels or filters % groups:
+        step.refuse(f"its Input {shape} does not suit its Filter {weights} with groups={groups}")
+    for slot, count in (("Input", channels), ("Output", filters)):
+        if len(step.declared(slot)) != 4 or step.declared(slot)[1] != count:
+            step.refuse(
+                f"its {slot} is declared as {step.declared(slot)}, without {count} channels"
+            )
+    result = (shape[0], filters, *_convolved_size(step))
+    _check_kernel(step, shape, result)
+    return result
+
+
+def _convolved_size(step: Step) -> Shape:
+    shape, weights, paddings = step.shape("Input"), step.shape("Filter"), _paddings(step)
+    strides, dilations = step.sizes("strides", 2, 1), step.sizes("dilations", 2, 1)
+    sizes = []
+    for axis in (0, 1):
+        reach = dilations[axis] * (weights[2 + axis] - 1) + 1
+        room = shape[2 + axis] + 2 * paddings[axis] - reach
+        if room < 0:
+            step.refuse(f"its Input {shape} is smaller than its Filter {weights}")
+        sizes.append(room // strides[axis] + 1)
+    return tuple(sizes)
+
+
+def _check_kernel(step: Step, shape: Shape, result: Shape) -> None:
+    kernel, weights = kernel_of(step), step.shape("Filter")
+    if kernel is Kernel.DEPTHWISE and step["dilations"] != (1, 1):
+        step.refuse_value("dilations", "ignores that in a depthwise convolution")
+    if kernel is Kernel.WINOGRAD and shape[0] > 1:
+        step.refuse(
+            f"at batch {shape[0]} the library's Winograd kernel writes every result over the "
+            "first; use batch 1"
+        )
+    if kernel is Kernel.POINTWISE and result[2] * result[3] == 1:
+        step.refuse(f"it is declared for larger images, and the library skips one of {shape}")
+    if kernel is Kernel.GENERAL:
+        _check_columns(step, weights[1] * weights[2] * weights[3] * result[2] * result[3])
+
+
+def _transposed_convolution(step: Step) -> Shape:
+    shape, weights, groups = step.shape("Input", rank=4), _filter(step), step["groups"]
+    paddings = _paddings(step)
+    strides, dilations = step.sizes("strides", 2, 1), step.sizes("dilations", 2, 1)
+    if shape[1] != weights[0] or weights[0] % groups:
+        step.refuse(f"its Input {shape} does not suit its Filter {weights} with groups={groups}")
+    height, width = (
+        (shape[2 + axis] - 1) * strides[axis]
+        + dilations[axis] * (weights[2 + axis] - 1)
+        + (1 - 2 * paddings[axis])
+        for axis in (0, 1)
+    )
+    if step.get("output_size", ()) and any(
+        wanted != size
+        for wanted, size in zip(step.sizes("output_size", 2, 1), (height, width), strict=True)
+    ):
+        step.refuse_value("output_size", f"computes only the natural size, {[height, width]}")
+    _check_columns(step, weights[1] * weights[2] * weights[3] * shape[2] * shape[3])
+    return shape[0], weights[1] * groups, height, width
+
+
+def _pool(step: Step) -> Shape:
+    shape, paddings = step.shape(rank=4), _paddings(step)
+    strides, kind = step.sizes("strides", 2, 1), step["pooling_type"]
+    if kind not in ("max", "avg"):
+        step.refuse_value("pooling_type", "knows only max and avg")
+    if step["global_pooling"]:
+        if len(step["ksize"]) != 2:
+            step.refuse_value("ksize", "takes 2 values")
+        window, paddings = shape[2:], (0, 0)
+    else:
+        window = step.sizes("ksize", 2, 1)
+    if window in ((2, 2), (3, 3)) and strides[0] != strides[1]:
+        step.refuse_value("strides", f"computes nothing for unequal ones in a window of {window}")
+    sizes = []
+    for size, reach, padding, stride in zip(shape[2:], window, paddings, strides, strict=True):
+        room = size + 2 * padding - reach
+        if room < 0:
+            step.refuse(f"its X {shape} is smaller than its window {window}")
+        if padding >= reach:
+            step.refuse_value("paddings", f"needs them smaller than the window {window}")
+        steps = (room + stride - 1) // stride if step["ceil_mode"] else room // stride
+        if steps * stride - padding >= size:
+            step.refuse_value("ceil_mode", f"then has a window outside its X {shape}")
+        overhangs = padding > 0 or steps * stride > room
+        if kind == "avg" and overhangs and not step.get("exclusive", True):
+            step.refuse_value("exclusive", "does not count the padding as Paddle does")
+        sizes.append(steps + 1)
+    return (*shape[:2], *sizes)
+
+
+def _pad(step: Step) -> Shape:
+    batch, channels, height, width = step.shape(rank=4)
+    top, bottom, left, right = step.sizes("paddings", 4, 0)
+    for attribute, only in (("mode", "constant"), ("pad_value", 0)):
+        if step[attribute] != only:
+            step.refuse_value(attribute, "always pads with zeros")
+    return batch, channels, height + top + bottom, width + left + right
+
+
+def _resize(step: Step) -> Shape:
+    shape = step.shape(rank=4)
+    for attribute in ("out_h", "out_w"):
+        if not 0 < step[attribute] < 2**15:
+            step.refuse_value(attribute, "resizes only to a size that the file gives")
+    if step.get("scale", 0) > 0:
+        step.refuse_value("scale", "resizes only to out_h and out_w")
+    return (*shape[:2], step["out_h"], step["out_w"])
+
+
+def _resize_rule(method: str) -> Rule:
+    return Rule(
+        _resize,
+        empty=("OutSize",) if method == "bilinear" else (),
+        reads={"out_h": "i", "out_w": "i"},
+        may_read={"scale": "f"},
+        ignores={
+            "align_corners": (True,),
+            "interp_method": (method,),
+            **dict.fromkeys(["align_mode", "out_d"]),
+        },
+    )
+
+
+_WINDOW = {"strides": "ints", "paddings": "ints"}
+_FILTER = {**_WINDOW, "dilations": "ints", "groups": "i"}
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(
+        CONVOLUTIONS,
+        Rule(
+            _convolution,
+            ("Input", "Filter"),
+            "Output",
+            reads=_FILTER,
+            may_read={"padding_algorithm": "s"},
+        ),
+    ),
+    "conv2d_transpose": Rule(
+        _transposed_convolution,
+        ("Input", "Filter"),
+        "Output",
+        reads=_FILTER,
+        may_read={"padding_algorithm": "s", "output_size": "ints"},
+        ignores={"output_padding": ((), (0, 0))},
+    ),
+    "pool2d": Rule(
+        _pool,
+        reads={
+            **_WINDOW,
+            "ksize": "ints",
+            "pooling_type": "s",
+            "ceil_mode": "b",
+            "global_pooling": "b",
+        },
+        may_read={"padding_algorithm": "s", "exclusive": "b"},
+        ignores={"adaptive": (False,)},
+    ),
+    "pad2d": Rule(_pad, reads={"paddings": "ints", "pad_value": "f", "mode": "s"}),
+    "bilinear_interp": _resize_rule("bilinear"),
+    "nearest_interp": _resize_rule("nearest"),
+}
