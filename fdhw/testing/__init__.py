@@ -4,27 +4,42 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fdhw.testing.bmodel_writer import bmodel
+    from fdhw.testing.contract import BackendContract
+    from fdhw.testing.recording import Recording
     from fdhw.testing.records import Allocation, Call, StubViolation
+    from fdhw.testing.sophgo import stub_sophgo
     from fdhw.testing.stub import Stub
+    from fdhw.testing.subject import Subject
     from fdhw.testing.sweep import Fault, fault_sweep
 
 __all__ = [
     "Allocation",
+    "BackendContract",
     "Call",
     "Fault",
+    "Recording",
     "Stub",
     "StubViolation",
+    "Subject",
+    "bmodel",
     "fault_sweep",
+    "stub_sophgo",
 ]
 
 # Each name's module, imported on first use: some need pytest, hypothesis or ONNX.
 _MODULES = {
     "Allocation": "records",
+    "BackendContract": "contract",
     "Call": "records",
     "Fault": "sweep",
+    "Recording": "recording",
     "Stub": "stub",
     "StubViolation": "records",
+    "Subject": "subject",
+    "bmodel": "bmodel_writer",
     "fault_sweep": "sweep",
+    "stub_sophgo": "sophgo",
 }
 
 

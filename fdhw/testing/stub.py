@@ -263,7 +263,8 @@ class Stub:
 
     def _answer(self, event: int, data: Any) -> int:
         try:
-            self._on_event(event, data)
+            with _collector_pause:
+                self._on_event(event, data)
         except BaseException as error:  # it cannot cross the C frames
             self._errors.setdefault(threading.get_ident(), error)
             return 1
@@ -309,6 +310,31 @@ class Stub:
             leaked = self._leaks(earlier, known)
         self._control("stub_audit")
         return self.violations + leaked
+
+
+class _CollectorPause:
+    """Keeps finalizers from running inside a native call, where no real library lets them."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._depth = 0
+        self._was_enabled = False
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._depth:
+                self._was_enabled = gc.isenabled()
+                gc.disable()
+            self._depth += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._depth -= 1
+            if self._was_enabled and not self._depth:
+                gc.enable()
+
+
+_collector_pause = _CollectorPause()
 
 
 class _Overlay:

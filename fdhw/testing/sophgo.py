@@ -1,0 +1,194 @@
+"""The stub of Sophgo's bmlib and libbmrt."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from fdhw.dtypes import SOPHGO
+from fdhw.errors import InputError, ModelError
+from fdhw.formats import bmodel
+from fdhw.host import HostArray
+from fdhw.info import TensorInfo
+from fdhw.libraries import Library
+from fdhw.options import flag
+from fdhw.testing import compute
+from fdhw.testing.records import StubViolation
+from fdhw.testing.stub import Stub
+
+
+class _Chip(NamedTuple):
+    id: int
+    cores: int
+    runs: tuple[str, ...]  # the tags of the models that it accepts
+
+
+_CHIPS = {
+    "bm1684": _Chip(0x1684, 1, ("BM1684",)),
+    "bm1684x": _Chip(0x1686, 1, ("BM1684X", "BM1686")),
+    "bm1688": _Chip(0x1686A200, 2, ("BM1688", "CV186X", "BM1686")),
+}
+_ANY_CHIP = _Chip(0, bmodel.MAX_CORES, ())
+
+_FILES = {"0.5.0": "libfdhw_stub_sophgo_0_5_0.so", "0.5.1": "libfdhw_stub_sophgo.so"}
+
+_FAILURE, _NO_MEMORY = 2, 5
+
+_CALLS_BACK = (
+    "bm_handle_sync",
+    "bm_handle_sync_from_core",
+    "bm_memcpy_d2d_byte",
+    "bm_memset_device_ext",
+    "bm_thread_sync",
+    "bm_thread_sync_from_core",
+    "bmrt_launch_tensor_ex",
+    "bmrt_launch_tensor_multi_cores",
+    "bmrt_load_bmodel_data",
+)
+_CAN_FAIL = (
+    *_CALLS_BACK,
+    "bm_dev_getcount",
+    "bm_dev_request",
+    "bm_get_chipid",
+    "bm_get_driver_version",
+    "bm_get_misc_info",
+    "bm_get_stat",
+    "bm_mem_flush_device_mem",
+    "bm_mem_flush_partial_device_mem",
+    "bm_mem_invalidate_device_mem",
+    "bm_mem_invalidate_partial_device_mem",
+    "bm_mem_mmap_device_mem",
+    "bm_mem_unmap_device_mem",
+    "bm_memcpy_d2s_partial",
+    "bm_memcpy_d2s_partial_offset",
+    "bm_memcpy_s2d_partial",
+    "bm_memcpy_s2d_partial_offset",
+    "bmrt_create",
+    "bmrt_get_network_info",
+)
+
+
+def stub_sophgo(
+    devices: int = 1,
+    chip: str | None = None,
+    memory: int = 8 << 30,
+    abi: str = "0.5.1",
+    log: bool = True,
+    *,
+    soc: bool = False,
+) -> SophgoStub:
+    """Stand in for Sophgo's libraries in a ``with`` block. The stub loads real bmodels.
+
+    With no ``chip`` it takes a model for any. ``memory`` is each device's, in bytes. ``abi`` is
+    ``"0.5.0"`` or ``"0.5.1"``, whose structs differ. ``soc`` makes it a board that maps memory.
+    """
+    if chip is not None and not (isinstance(chip, str) and chip.lower() in _CHIPS):
+        raise InputError(f"chip must be None or one of {', '.join(_CHIPS)}, not {chip!r}")
+    if not isinstance(abi, str) or abi not in _FILES:
+        raise InputError(f"abi must be {' or '.join(map(repr, _FILES))}, not {abi!r}")
+    chosen = _CHIPS[chip.lower()] if chip else _ANY_CHIP
+    options = {"chip": chosen.id, "cores": chosen.cores, "soc": flag("soc", soc)}
+    stub = SophgoStub(_FILES[abi], devices=devices, memory=memory, log=log, options=options)
+    stub._chip = chosen
+    return stub
+
+
+class SophgoStub(Stub):
+    """What ``stub_sophgo`` gives."""
+
+    _kind = "sophgo"
+    _header = "sophgo"
+    _failures: ClassVar = dict.fromkeys(_CAN_FAIL, _FAILURE) | {"bm_malloc_device_byte": _NO_MEMORY}
+    _calls_back = _CALLS_BACK
+
+    _chip = _ANY_CHIP
+
+    def _open(self, path: Path) -> Library:
+        controls = self._own_controls("stub_sophgo")
+        self._ffi, self._controls = controls.ffi, controls.lib
+        return super()._open(path)
+
+    def _on_event(self, event: int, data: Any) -> None:
+        if event == self._controls.STUB_SOPHGO_LOAD:
+            self._load(self._ffi.cast("stub_load_t *", data))
+        else:
+            self._run(self._ffi.cast("stub_compute_t *", data))
+
+    def _load(self, load: Any) -> None:
+        try:
+            model = bmodel.read(memoryview(self._ffi.buffer(load.data, load.size)))
+        except ModelError as error:
+            self._report("bad model", f"bmrt_load_bmodel_data may end the process, for {error}")
+            return
+        if self._chip.runs and model.chip not in self._chip.runs:
+            return
+        cores = self._chip.cores
+        if not self._chip.runs:  # it becomes the model's chip
+            cores = max((c.cores for c in _CHIPS.values() if model.chip in c.runs), default=cores)
+        load.loaded = all(self._add(load.runtime, net, cores) for net in model.networks.values())
+
+    def _add(self, runtime: int, network: bmodel.Network, chip_cores: int) -> bool:
+        ffi = self._ffi
+        tensors = [tensor for stage in network.stages for tensor in stage.inputs + stage.outputs]
+        texts = {each.name: ffi.new("char[]", each.name.encode()) for each in tensors}
+        name = ffi.new("char[]", network.name.encode())
+        table = ffi.new(
+            "stub_tensor_t[]",
+            [
+                (texts[t.name], t.dtype, t.scale, t.zero_point, len(t.shape), t.shape)
+                for t in tensors
+            ],
+        )
+        spec = {
+            "name": name,
+            "dynamic": network.dynamic,
+            "fixed_outputs": network.fixed_outputs,
+            "cores": network.cores,
+            "chip_cores": chip_cores if self._chip.runs else max(chip_cores, network.cores),
+            "addr_mode": network.addr_mode,
+            "input_num": len(network.stages[0].inputs),
+            "output_num": len(network.stages[0].outputs),
+            "stage_num": len(network.stages),
+            "tensors": table,
+        }
+        if network.cores > spec["chip_cores"]:
+            return False
+        added = self._controls.stub_sophgo_add_network(runtime, ffi.new("stub_network_t *", spec))
+        return bool(added)
+
+    def _run(self, launch: Any) -> None:
+        inputs = launch.tensors[0 : launch.input_num]
+        outputs = launch.tensors[launch.input_num : launch.input_num + launch.output_num]
+        wanted = [self._describe(tensor, varying=bool(launch.largest)) for tensor in outputs]
+        results = compute.results(
+            self.compute,
+            self._ffi.string(launch.network).decode(),
+            {self._describe(tensor).name: self._view(tensor).copy() for tensor in inputs},
+            wanted,
+        )
+        for place, (tensor, result) in enumerate(zip(outputs, results, strict=True)):
+            if result is not None and launch.largest:
+                largest = self._describe(launch.largest[place])
+                if any(np.greater(result.shape, largest.shape or ())):
+                    raise StubViolation(
+                        f"compute returned shape {result.shape} for {largest.name!r}, "
+                        f"which is at most {largest.shape}"
+                    )
+                tensor.dims[0 : tensor.rank] = result.shape
+            if self._nbytes(tensor) <= tensor.room:  # else the library reports the overrun
+                self._view(tensor)[...] = 0 if result is None else result
+
+    def _describe(self, tensor: Any, *, varying: bool = False) -> TensorInfo:
+        shape = (-1,) * tensor.rank if varying else tuple(tensor.dims[0 : tensor.rank])
+        name = self._ffi.string(tensor.name).decode()
+        return TensorInfo(name, shape, SOPHGO.to_numpy(tensor.dtype))
+
+    @staticmethod
+    def _nbytes(tensor: Any) -> int:
+        return bmodel.Tensor("", tensor.dtype, tuple(tensor.dims[0 : tensor.rank])).nbytes
+
+    def _view(self, tensor: Any) -> HostArray:
+        data = self._ffi.buffer(tensor.data, self._nbytes(tensor))
+        return np.ndarray(tuple(tensor.dims[0 : tensor.rank]), SOPHGO.to_numpy(tensor.dtype), data)

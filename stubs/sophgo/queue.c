@@ -1,0 +1,192 @@
+/* Each device's launches, which run in order, and only when something waits for them. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "sophgo/tpu.h"
+
+static struct queue {
+    launch_t *first, *last;
+    const launch_t *running; /* while `compute` has it, with the lock dropped */
+    uint64_t runner;
+} queues[STUB_MAX_DEVICES];
+
+static uint64_t launch_count;
+
+/* Unlike a pthread_t, this is not passed on to a later thread. */
+static uint64_t this_thread(void) {
+    static uint64_t count;
+    static _Thread_local uint64_t number;
+    return number ? number : (number = ++count);
+}
+
+static int tensor_count(const launch_t *launch) {
+    return launch->network->input_num + launch->network->output_num;
+}
+
+void enqueue(launch_t *launch) {
+    struct queue *queue = &queues[launch->runtime->device];
+    launch->number = ++launch_count;
+    launch->thread = this_thread();
+    stub_retain(launch->runtime);
+    for (int i = 0; i < tensor_count(launch); i++) stub_retain(launch->ranges[i].memory);
+    *(queue->first ? &queue->last->next : &queue->first) = launch;
+    queue->last = launch;
+}
+
+static void discard(launch_t *launch) {
+    for (int i = 0; i < tensor_count(launch); i++) stub_release(launch->ranges[i].memory);
+    stub_release(launch->runtime);
+    free(launch);
+}
+
+void remove_finished(int device) {
+    struct queue *queue = &queues[device];
+    for (launch_t **link = &queue->first, *launch; (launch = *link);) {
+        if (launch->cores || launch->pinned || launch == queue->running) {
+            queue->last = launch;
+            link = &launch->next;
+        } else {
+            *link = launch->next;
+            discard(launch);
+        }
+    }
+}
+
+void reset_queues(void) {
+    for (struct queue *queue = queues; queue < queues + STUB_MAX_DEVICES; queue++) {
+        for (launch_t *each; (each = queue->first); discard(each)) queue->first = each->next;
+        queue->running = NULL;
+    }
+}
+
+static void run(stub_call_t *call, launch_t *launch) {
+    const stub_network_t *network = launch->network;
+    int inputs = network->input_num;
+    bool computes = stub.computes;
+    for (int i = computes ? 0 : inputs; i < tensor_count(launch); i++) {
+        range_t range = launch->ranges[i];
+        stub_tensor_t *tensor = &launch->tensors[i];
+        tensor->room = range.size;
+        tensor->data = i < inputs ? device_reads(call, range)
+                                  : device_writes(call, range, !computes && !network->dynamic);
+    }
+    if (computes) {
+        stub_compute_t compute = {network->name, inputs, network->output_num, launch->tensors,
+                                  network->fixed_outputs ? NULL : launch->stage + inputs};
+        launch->failed = stub_callback(call, STUB_SOPHGO_COMPUTE, &compute) != 0;
+    }
+    for (int i = inputs; i < tensor_count(launch); i++) {
+        const stub_tensor_t *tensor = &launch->tensors[i];
+        uint64_t size = tensor_bytes(tensor->dtype, tensor->rank, tensor->dims);
+        if (size > tensor->room) {
+            stub_violation(call, "overrun", "has %" PRIu64 " bytes for the %" PRIu64
+                           " of output '%s', in %s", tensor->room, size, tensor->name,
+                           stub_describe(launch->ranges[i].memory));
+            launch->failed = true;
+        } else if (!computes) {
+            memset(tensor->data, 0, size);
+        }
+    }
+    launch->has_run = true;
+}
+
+/* Runs the device's launches up to the one with `number`. False if one of them failed. */
+bool run_through(stub_call_t *call, int device, uint64_t number) {
+    struct queue *queue = &queues[device];
+    bool succeeded = true;
+    for (launch_t *launch = queue->first; launch && launch->number <= number;) {
+        if (launch->has_run || !launch->cores) {
+            launch = launch->next;
+        } else if (!queue->running) {
+            queue->running = launch;
+            queue->runner = this_thread();
+            run(call, launch);
+            succeeded &= !launch->failed;
+            queue->running = NULL;
+            stub_wake();
+        } else if (queue->runner != this_thread()) {
+            stub_wait();
+            launch = queue->first;
+        } else {
+            stub_violation(call, "deadlock", "was called by compute, and would wait for it");
+            return false;
+        }
+    }
+    return succeeded;
+}
+
+/* Waits for the launch with `number`, which on one core means for all before it too. */
+static bool wait_through(stub_call_t *call, int device, int core, uint64_t number) {
+    if (!run_through(call, device, number) && !call->status) call->status = FAILURE;
+    for (launch_t *each = queues[device].first; each && each->number <= number; each = each->next)
+        if (each->has_run) each->cores &= ~(UINT64_C(1) << core);
+    remove_finished(device);
+    return !call->status;
+}
+
+bool wait_for_device(stub_call_t *call, int device) {
+    return wait_through(call, device, 0, launch_count);
+}
+
+/* An injected failure still waits: the caller did its part, and must not be blamed later. */
+static bm_status_t synchronize(stub_call_t *call, bm_handle_t handle, int core, bool any_thread) {
+    const stub_object_t *owner = stub_get(call, &HANDLE, (uintptr_t)handle);
+    if (!owner) return call->status = BAD_PARAM;
+    if (core && (core < 0 || core >= stub_option(&stub, "cores", ANY_CORES))) {
+        stub_violation(call, "invalid argument", "was given core %d, which the chip lacks", core);
+        return call->status = BAD_PARAM;
+    }
+    uint64_t number = 0;
+    for (const launch_t *each = queues[owner->device].first; each; each = each->next)
+        if (each->runtime->user == handle && each->cores >> core & 1 &&
+            (any_thread || each->thread == this_thread()))
+            number = each->number;
+    if (number) wait_through(call, owner->device, core, number);
+    return call->status;
+}
+
+bm_status_t bm_thread_sync(bm_handle_t handle) {
+    STUB_CALL(&stub, call, "handle=%p", (void *)handle);
+    return synchronize(&call, handle, 0, false);
+}
+
+bm_status_t bm_handle_sync(bm_handle_t handle) {
+    STUB_CALL(&stub, call, "handle=%p", (void *)handle);
+    return synchronize(&call, handle, 0, true);
+}
+
+#ifndef OLDER_LAYOUT
+bm_status_t bm_thread_sync_from_core(bm_handle_t handle, int core) {
+    STUB_CALL(&stub, call, "handle=%p core=%d", (void *)handle, core);
+    return synchronize(&call, handle, core, false);
+}
+
+bm_status_t bm_handle_sync_from_core(bm_handle_t handle, int core) {
+    STUB_CALL(&stub, call, "handle=%p core=%d", (void *)handle, core);
+    return synchronize(&call, handle, core, true);
+}
+#endif
+
+void check_idle(stub_call_t *call, range_t range, bool writes) {
+    for (const launch_t *each = queues[range.memory->device].first; each; each = each->next) {
+        int inputs = each->network->input_num;
+        for (int i = writes ? 0 : inputs; each->cores && i < tensor_count(each); i++) {
+            if (!overlap(range, each->ranges[i])) continue;
+            stub_violation(call, "race", "touched %s, which is %s '%s' of a launch of '%s' that no "
+                           "bm_thread_sync has waited for on core %d", stub_describe(range.memory),
+                           i < inputs ? "input" : "output", each->tensors[i].name,
+                           each->network->name, __builtin_ctzll(each->cores));
+            return;
+        }
+    }
+}
+
+void abandon_launches(stub_call_t *call, const stub_object_t *runtime) {
+    for (launch_t *each = queues[runtime->device].first; each; each = each->next) {
+        if (each->runtime != runtime || !each->cores) continue;
+        stub_violation(call, "race", "destroyed %s under a launch of '%s' that no bm_thread_sync "
+                       "has waited for", stub_describe(runtime), each->network->name);
+        each->cores = 0;
+    }
+    remove_finished(runtime->device);
+}

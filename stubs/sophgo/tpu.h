@@ -1,0 +1,91 @@
+/* What the files of the Sophgo stub share. */
+#ifndef FDHW_STUB_TPU_H
+#define FDHW_STUB_TPU_H
+
+#include "core/core.h"
+#include "sophgo.h"
+#include "stub_sophgo.h"
+
+enum { SUCCESS = 0, FAILURE = 2, BAD_PARAM = 4, NO_MEMORY = 5 };
+
+#define ANY_CORES 64
+
+/* Checked bytes of device memory. */
+typedef struct {
+    stub_object_t *memory;
+    uint64_t address, size;
+} range_t;
+
+typedef struct network {
+    struct network *next;
+    stub_network_t spec;
+    bm_net_info_t info;
+} network_t;
+
+/* The `data` of a runtime. Its `user`, like that of device memory, is its handle's address. */
+typedef struct {
+    network_t *networks;
+    int network_count;
+    uint32_t flags;
+    struct block *blocks; /* all that it has allocated on the host */
+} runtime_t;
+
+extern stub_t stub;
+
+#pragma GCC visibility push(hidden)
+
+extern const stub_kind_t HANDLE, MEMORY, RUNTIME;
+
+static inline void *as_pointer(uint64_t address) { return (void *)(uintptr_t)address; }
+
+/* These report what is wrong, and set the call's status. They also fail if it is set already. */
+stub_object_t *get_object(stub_call_t *call, const stub_kind_t *kind, const void *pointer);
+bool check_pointer(stub_call_t *call, const void *pointer, const char *name);
+bool get_range(stub_call_t *call, int device, bm_device_mem_t mem, uint64_t offset, uint64_t size,
+               range_t *range);
+
+/* memory.c */
+bool overlap(range_t first, range_t second);
+void *device_reads(stub_call_t *call, range_t range);
+void *device_writes(stub_call_t *call, range_t range, bool overwrites);
+void free_memory(stub_call_t *call, stub_object_t *memory);
+
+/* mapping.c: the host's cache, on a SoC board */
+void check_flushed(stub_call_t *call, range_t range);
+void mark_stale(range_t range);
+void drop_mappings(stub_call_t *call, stub_object_t *memory);
+
+/* runtime.c */
+const network_t *find_network(const stub_object_t *runtime, const char *name);
+uint64_t tensor_bytes(int dtype, int rank, const int *dims);
+
+/* stages.c: returns the tensors of the stage that takes these inputs, or NULL */
+const stub_tensor_t *choose_stage(stub_call_t *call, const stub_network_t *network,
+                                  const bm_tensor_t *inputs);
+void guess_output_shapes(const stub_network_t *network, const stub_tensor_t *stage,
+                         stub_tensor_t *tensors);
+
+/* queue.c: launches that the host has not yet waited for */
+typedef struct launch {
+    struct launch *next;
+    stub_object_t *runtime;
+    const stub_network_t *network;
+    const stub_tensor_t *stage;
+    uint64_t number, thread, cores; /* a bit for each core that has not been waited for */
+    bool has_run, failed;
+    bool pinned; /* a call is using it with the lock dropped, so it must stay */
+    stub_tensor_t *tensors;
+    range_t ranges[]; /* like `tensors`, the inputs and then the outputs */
+} launch_t;
+
+void enqueue(launch_t *launch);
+bool run_through(stub_call_t *call, int device, uint64_t number);
+void remove_finished(int device);
+bool wait_for_device(stub_call_t *call, int device);
+void check_idle(stub_call_t *call, range_t range, bool writes);
+void abandon_launches(stub_call_t *call, const stub_object_t *runtime);
+void reset_queues(void);
+
+#pragma GCC visibility pop
+
+#endif
