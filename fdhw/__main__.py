@@ -1,0 +1,6 @@
+"""``python -m fdhw``."""
+
+from fdhw.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="fdhw")

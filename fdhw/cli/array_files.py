@@ -1,0 +1,165 @@
+"""Read and write the files that hold arrays. Nothing is ever unpickled."""
+
+from __future__ import annotations
+
+import io
+import math
+import os
+import zipfile
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import IO, BinaryIO, Literal
+
+import numpy as np
+
+from fdhw.cli.text import counted, shape_text
+from fdhw.dtypes import is_extended
+from fdhw.errors import InputError
+from fdhw.files import atomic_write
+from fdhw.host import HostArray
+from fdhw.info import TensorInfo
+from fdhw.shapes import Shape
+
+_NPY_MAGIC = np.lib.format.MAGIC_PREFIX
+_ZIP_MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
+_RAW_SUFFIXES = (".bin", ".raw")
+
+
+class ArrayFile:
+    """A ``.npy``, a ``.npz``, or raw bytes in a file named ``.bin`` or ``.raw``."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._piped: bytes | None = None
+        with self._open() as stream:
+            self.kind = self._kind(stream.read(len(_NPY_MAGIC)))
+
+    def array(self) -> HostArray:
+        """Return the array in a ``.npy``."""
+        with self._open() as stream:
+            return _read_npy(stream)
+
+    def names(self) -> list[str]:
+        """Return the names of the arrays in a ``.npz``, in order."""
+        with self._open() as stream, zipfile.ZipFile(stream) as archive:
+            return [name[:-4] for name in archive.namelist() if name.endswith(".npy")]
+
+    def arrays(self, wanted: Collection[str] | None = None) -> dict[str, HostArray]:
+        """Return the arrays in a ``.npz``. Those not ``wanted`` are never read."""
+        names = [name for name in self.names() if wanted is None or name in wanted]
+        arrays = {}
+        with self._open() as stream, zipfile.ZipFile(stream) as archive:
+            for name in names:
+                with archive.open(f"{name}.npy") as member:
+                    arrays[name] = _read_npy(member)
+        return arrays
+
+    def raw(self, tensor: TensorInfo, shapes: Sequence[Shape]) -> HostArray:
+        """Return the bytes as ``tensor``, in the one of ``shapes`` that has their size."""
+        if tensor.dtype is None:
+            raise InputError(
+                f"{self.path} is raw, and the model does not give the dtype of input "
+                f"{tensor.name!r}: pass a .npy"
+            )
+        with self._open() as stream:
+            data = stream.read()
+        count, spare = divmod(len(data), tensor.dtype.itemsize)
+        fitting = {shape for each in shapes if (shape := _with_count(each, count)) is not None}
+        if len(fitting) == 1 and not spare:
+            return np.frombuffer(data, tensor.dtype).reshape(fitting.pop())
+        sizes = " or ".join(map(shape_text, dict.fromkeys(shapes))) or "any shape"
+        is_unclear = len(fitting) > 1 or not shapes or any(s.count(-1) > 1 for s in shapes)
+        raise InputError(
+            f"{self.path} has {counted(len(data), 'byte')}, but input {tensor.name!r} takes "
+            f"{tensor.dtype} of {sizes}"
+            + (f": say which with --input-shape {tensor.name}=SHAPE" if is_unclear else "")
+        )
+
+    def _kind(self, head: bytes) -> Literal["npy", "npz", "raw"]:
+        if head == _NPY_MAGIC:
+            return "npy"
+        if self.path.lower().endswith(_RAW_SUFFIXES):
+            return "raw"
+        if head.startswith(_ZIP_MAGICS):
+            return "npz"
+        raise ValueError(
+            "it is not a .npy or a .npz, nor named .bin as raw data is" if head else "it is empty"
+        )
+
+    @contextmanager
+    def _open(self) -> Iterator[BinaryIO]:
+        try:
+            if self._piped is None:
+                with open(self.path, "rb") as stream:
+                    if stream.seekable():
+                        yield stream
+                        return
+                    self._piped = stream.read()
+            yield io.BytesIO(self._piped)
+        except Exception as error:  # numpy, zipfile and zlib have many ways to say "damaged"
+            reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
+            raise InputError(f"cannot read {self.path}: {reason[:300]}") from None
+
+
+def _read_npy(stream: IO[bytes]) -> HostArray:
+    try:
+        array: HostArray = np.lib.format.read_array(stream, allow_pickle=False)
+    except ValueError as error:
+        if "allow_pickle" in str(error):
+            raise ValueError("it holds Python objects, and fdhw never unpickles") from None
+        raise
+    return array
+
+
+def _with_count(declared: Shape, count: int) -> Shape | None:
+    """Return the only shape of ``count`` elements that ``declared`` allows."""
+    if declared.count(-1) == 1 and (known := -math.prod(declared)):
+        declared = tuple(count // known if size == -1 else size for size in declared)
+    return declared if -1 not in declared and math.prod(declared) == count else None
+
+
+def is_npz(path: str) -> bool:
+    """Tell a ``.npz`` from the other zip files, such as TorchScript."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return all(name.endswith(".npy") for name in archive.namelist())
+    except (OSError, ValueError, zipfile.BadZipFile, NotImplementedError):
+        return path.lower().endswith(".npz")
+
+
+def read_prewarm_set(files: str) -> dict[str, HostArray] | tuple[HostArray, ...]:
+    """Read one ``--prewarm``: a ``.npz``, or ``.npy`` files with commas between them."""
+    opened = [ArrayFile(path) for path in ([files] if os.path.exists(files) else files.split(","))]
+    if [file.kind for file in opened] == ["npz"]:
+        return opened[0].arrays()
+    if any(file.kind != "npy" for file in opened):
+        raise InputError(f"--prewarm takes one .npz, or .npy files with commas, not {files}")
+    return tuple(file.array() for file in opened)
+
+
+def widened(array: HostArray) -> HostArray:
+    """Return bfloat16 and fp8 as float32, which holds them exactly and which a file can name."""
+    return array.astype(np.float32) if is_extended(array.dtype) else array
+
+
+def write_npz(path: str, arrays: Mapping[str, HostArray]) -> None:
+    """Write a ``.npz`` atomically. ``np.savez`` would mistake a name such as ``file``."""
+    with atomic_write(path) as stream, zipfile.ZipFile(stream, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, widened(array), allow_pickle=False)
+
+
+def check_destination(path: str, sources: Sequence[str]) -> None:
+    """Refuse, before any work, an output that cannot be written or that replaces a source."""
+    folder = os.path.dirname(os.path.realpath(path))
+    if os.path.isdir(path) or not os.path.basename(path):
+        raise InputError(f"cannot write {path!r}: -o needs the name of a file")
+    if not os.path.isdir(folder):
+        raise InputError(f"cannot write {path}: there is no folder {folder}")
+    if os.path.abspath(path) in ("/dev/stdout", "/dev/fd/1", "/proc/self/fd/1") or path == "-":
+        raise InputError("standard output holds the report: -o needs the name of a file")
+    if os.path.isfile(path) and any(
+        os.path.exists(source) and os.path.samefile(path, source) for source in sources
+    ):
+        raise InputError(f"-o would replace {path}, which this command reads")

@@ -1,0 +1,216 @@
+"""``fdhw compare``."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import click
+import numpy as np
+
+import fdhw
+from fdhw import InputError, Quantization, TensorInfo
+from fdhw.cli import comparison, flags, inputs
+from fdhw.cli.array_files import ArrayFile, is_npz, widened
+from fdhw.cli.command import Command, Report
+from fdhw.cli.comparison import Difference
+from fdhw.cli.models import backend_of, has_option, open_model
+from fdhw.cli.onnx_reference import OnnxReference
+from fdhw.cli.text import bar, counted, table
+from fdhw.host import HostArray
+from fdhw.shapes import Shape
+
+Options = dict[str, Any]
+
+# What a reference needs in order to run at all. Options such as --fp16 are what is being tested.
+_FOR_ANY_REFERENCE = (
+    *("isolate", "timeout", "simulator", "any_batch", "float_io"),
+    *("plugins", "allow_host_code"),
+)
+_FOR_THE_SAME_BACKEND = ("backend", "device", "library", "network", "cl_path")
+
+_HELP = f"""Check a model's outputs against a reference. The exit status is 1 on a mismatch.
+
+REFERENCE is another model, or a .npz of outputs. An ONNX reference runs on ONNX Runtime, on the
+CPU. Two values match if they differ by at most atol + rtol * |reference|.
+
+{inputs.HELP}"""
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensor:
+    """An array, and what its integers stand for if it is quantised."""
+
+    array: HostArray
+    quantization: Quantization | None = None
+
+    def real(self) -> HostArray:
+        """Return the numbers that the array stands for."""
+        if self.quantization is None:
+            return widened(self.array)
+        scale, zero_point = self.quantization.scale, self.quantization.zero_point
+        return (self.array.astype(np.float64) - zero_point) * scale
+
+
+@flags.with_flags()
+@click.command(cls=Command, params=[flags.INPUT_SHAPE], help=_HELP)
+@click.argument("model")
+@click.argument("reference")
+@click.argument("arguments", metavar="INPUT...", nargs=-1)
+@click.option("--atol", default=1e-5, show_default=True, help="The absolute tolerance.")
+@click.option("--rtol", default=1e-5, show_default=True, help="The relative tolerance.")
+def compare(
+    model: str,
+    reference: str,
+    arguments: tuple[str, ...],
+    atol: float,
+    rtol: float,
+    input_shapes: Mapping[str, Shape] | None,
+    **options: Any,
+) -> Report:
+    for name, tolerance in (("--atol", atol), ("--rtol", rtol)):
+        if not 0 <= tolerance < math.inf:
+            raise InputError(f"{name} must be a finite number from 0 up, not {tolerance}")
+    stored = is_npz(reference)
+    our_options, their_options = flags.given(options), None
+    if not stored and not OnnxReference.recognizes(fdhw.Source(reference)):
+        our_options, their_options = _share_options(model, reference, our_options)
+
+    with open_model(model, our_options) as loaded:
+        arrays = inputs.read_inputs(loaded, arguments, input_shapes)
+        given = _tensors(loaded.inputs, arrays)
+        results = loaded.infer(arrays)  # first: some models learn their outputs from it
+        ours = _tensors(loaded.outputs, results)
+    if stored:
+        theirs = _stored_outputs(reference, ignored=given.keys() - ours.keys())
+    else:
+        theirs = _reference_outputs(reference, their_options, given)
+
+    pairs = comparison.pair(_shapes(ours), _shapes(theirs))
+    if not pairs:
+        raise InputError(f"{reference} holds no outputs to compare")
+    differences = {
+        name: _measure(ours[name], theirs[other], other, atol, rtol)
+        for name, other in pairs.items()
+    }
+    unpaired = {
+        "model": [name for name in ours if name not in pairs],
+        "reference": [name for name in theirs if name not in pairs.values()],
+    }
+    matches = all(difference.matches for difference in differences.values())
+    outputs = [
+        {"name": name, "reference": pairs[name], **vars(difference)}
+        for name, difference in differences.items()
+    ]
+    data = {
+        "matches": matches,
+        "atol": atol,
+        "rtol": rtol,
+        "outputs": outputs,
+        "unpaired": unpaired,
+    }
+    lines = [line for name in pairs for line in _shown(name, pairs[name], differences[name])]
+    lines += [
+        f"Only in the {side}: {', '.join(names)}" for side, names in unpaired.items() if names
+    ]
+    good = sum(difference.matches for difference in differences.values())
+    verdict = f"{good} of {counted(len(pairs), 'output')} within atol {atol:g} and rtol {rtol:g}"
+    return Report(data, [*lines, f"{'Match' if matches else 'MISMATCH'}: {verdict}"], matches)
+
+
+def _share_options(model: str, reference: str, options: Options) -> tuple[Options, Options]:
+    """Return the model's options and the reference's."""
+    our_backend = backend_of(model, options)
+    if "backend" in options and our_backend.recognizes(fdhw.Source(reference)):
+        their_backend = our_backend
+    else:
+        their_backend = backend_of(reference, {})
+    shared = _FOR_ANY_REFERENCE + (_FOR_THE_SAME_BACKEND if our_backend is their_backend else ())
+    theirs = {
+        name: value
+        for name, value in options.items()
+        if name in shared and has_option(their_backend, name)
+    }
+    ours = {
+        name: value
+        for name, value in options.items()
+        if has_option(our_backend, name) or name not in theirs
+    }
+    both_simulated = "simulator" in ours and "simulator" in theirs
+    if both_simulated and fdhw.inspect(model).chip != fdhw.inspect(reference).chip:
+        theirs["isolate"] = True  # a process can simulate only one chip
+    return ours, theirs
+
+
+def _stored_outputs(path: str, ignored: set[str]) -> dict[str, Tensor]:
+    file = ArrayFile(path)
+    arrays = file.arrays([name for name in file.names() if name not in ignored])
+    return {name: Tensor(array) for name, array in arrays.items()}
+
+
+def _reference_outputs(
+    path: str, options: Options | None, given: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    with OnnxReference(path, cast=True) if options is None else open_model(path, options) as model:
+        names = [tensor.name for tensor in model.inputs]
+        spare = [name for name in given if name not in names]
+        wanting = [name for name in names if name not in given]
+        if wanting and len(wanting) != len(spare):
+            raise InputError(f"the model takes {list(given)}, but the reference takes {names}")
+        origins = dict(zip(wanting, spare, strict=False))
+        feed = {}
+        for tensor in model.inputs:
+            value = given[origins.get(tensor.name, tensor.name)]
+            same_scale = value.quantization == tensor.quantization
+            feed[tensor.name] = value.array if same_scale else value.real()
+        try:
+            results = model.infer(feed)
+        except InputError as error:
+            raise InputError(f"the reference refuses the inputs: {error}") from error
+        return _tensors(model.outputs, results)
+
+
+def _tensors(infos: Sequence[TensorInfo], arrays: Mapping[str, HostArray]) -> dict[str, Tensor]:
+    return {info.name: Tensor(arrays[info.name], info.quantization) for info in infos}
+
+
+def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, Shape]:
+    return {name: tensor.array.shape for name, tensor in tensors.items()}
+
+
+def _measure(ours: Tensor, theirs: Tensor, name: str, atol: float, rtol: float) -> Difference:
+    if widened(theirs.array).dtype.kind not in "biufc":
+        raise InputError(f"the reference's {name!r} holds {theirs.array.dtype}, not numbers")
+    # Bare integers beside a quantised tensor are its raw values, such as `fdhw run -o` saves.
+    if any(each.quantization is None and each.array.dtype.kind in "iu" for each in (ours, theirs)):
+        ours, theirs = Tensor(ours.array), Tensor(theirs.array)
+    return comparison.measure(ours.real(), theirs.real(), atol=atol, rtol=rtol)
+
+
+def _shown(name: str, other: str, difference: Difference) -> Iterator[str]:
+    title = name if name == other else f"{name} against {other}"
+    yield f"{title}: {'match' if difference.matches else f'MISMATCH, {difference.problem}'}"
+    figures = (
+        ("largest absolute error", difference.max_abs_error, ".3g"),
+        ("largest relative error", difference.max_rel_error, ".3g"),
+        ("cosine similarity", difference.cosine_similarity, ".6f"),
+        ("top-1 agreement", difference.top1_agreement, ".2%"),
+    )
+    yield from table(
+        [(label, format(value, style)) for label, value, style in figures if value is not None], 2
+    )
+    if bins := difference.histogram:
+        most = max(each.count for each in bins)
+        rows = [
+            (
+                f"up to {each.high:.0e}" if each.high else "0",
+                f"{each.count:>9,}",
+                bar(each.count, most),
+            )
+            for each in bins
+        ]
+        yield ""
+        yield from table([("absolute error", f"{'values':>9}", ""), *rows], 2)
+    yield ""

@@ -1,0 +1,234 @@
+"""The flags that stand for backends' options. Each is named after its keyword."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+import click
+
+from fdhw.shapes import Shape
+
+AnyCommand = TypeVar("AnyCommand", bound=click.Command)
+
+_UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30}
+
+
+class Flag(click.Option):
+    """An option that is ``None`` unless given, so that a backend's own default applies.
+
+    ``parse`` turns its text into the keyword's value, or raises ``ValueError``.
+    """
+
+    def __init__(
+        self,
+        section: str,
+        names: str,
+        help: str,
+        metavar: str | None = None,
+        parse: Callable[[Any], object] = str,
+        *,
+        multiple: bool = False,
+    ) -> None:
+        super().__init__(
+            names.split(),
+            help=help,
+            metavar=metavar,
+            is_flag=metavar is None,
+            multiple=multiple,
+            default=None,
+            callback=self._convert,
+        )
+        self.section = section
+        self._parse = parse
+
+    def _convert(self, ctx: click.Context, parameter: click.Parameter, given: Any) -> object:
+        if given is None or given == ():
+            return None
+        try:
+            return given if self.is_flag else self._parse(given)
+        except ValueError as error:
+            problem = f"{self.opts[0]} takes {self.metavar}: {error}"
+            raise click.ClickException(problem) from None
+
+
+def _whole_number(text: str) -> int:
+    if not re.fullmatch(r"-?[0-9]+", text.strip()):
+        raise ValueError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def _whole_numbers(text: str) -> tuple[int, ...]:
+    return tuple(map(_whole_number, text.split(",")))
+
+
+def _device(text: str) -> int | str:
+    return int(text) if re.fullmatch(r"-?[0-9]+", text) else text
+
+
+def _byte_size(text: str) -> int:
+    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?(?:([KMG])I?)?B?", text.upper())
+    if not match:
+        raise ValueError(f"{text!r} is not a size such as 512M or 2G")
+    return int(float(match[1]) * _UNITS[match[2] or ""])
+
+
+def _shape(text: str) -> Shape:
+    if not re.fullmatch(r"([0-9]+([x,][0-9]+)*)?", text):
+        raise ValueError(f"{text!r} is not a shape such as 1x3x224x224")
+    return tuple(map(int, re.findall("[0-9]+", text)))
+
+
+def _shape_range(text: str) -> tuple[Shape, ...]:
+    shapes = tuple(map(_shape, text.split(":")))
+    if len(shapes) not in (1, 3):
+        raise ValueError(f"{text!r} has {len(shapes)} shapes, not 1 or 3")
+    return shapes * 3 if len(shapes) == 1 else shapes
+
+
+def _literal(text: str) -> object:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError):
+        return text
+
+
+def _by_name(
+    parse: Callable[[str], object], split: Callable[[str, str], tuple[str, str, str]]
+) -> Callable[[Iterable[str]], dict[str, object]]:
+    def parse_all(texts: Iterable[str]) -> dict[str, object]:
+        values = {}
+        for text in texts:
+            name, equals, value = split(text, "=")
+            if not (name and equals):
+                raise ValueError(f"{text!r} has no name")
+            if name in values:
+                raise ValueError(f"{name!r} is given twice")
+            values[name] = parse(value)
+        return values
+
+    return parse_all
+
+
+_ANY, _SOPHGO, _TENSORRT = "Any backend", "Sophgo", "TensorRT"
+_POROS, _PADDLE = "Poros (also --fp16, --tf32, --workspace)", "paddle-mobile (also --library)"
+
+INPUT_SHAPE = Flag(
+    "Options",
+    "--input-shape input_shapes",
+    "The shape of a made-up or raw input, such as image=8x3x224x224. Repeatable.",
+    "NAME=SHAPE",
+    _by_name(_shape, str.rpartition),
+    multiple=True,
+)
+
+_FLAGS = (
+    Flag(_ANY, "--backend", "Use this backend, whatever the file looks like.", "NAME"),
+    Flag(_ANY, "--device", "A device's index, or a name such as cpu or opencl.", "DEVICE", _device),
+    Flag(_ANY, "--isolate", "Run in a child process, so that a crash becomes an error."),
+    Flag(_ANY, "--timeout", "With --isolate, give up on a call after this long.", "SECONDS", float),
+    Flag(
+        _ANY,
+        "--option extra",
+        "An option that has no flag, such as a plugin's. Repeatable.",
+        "NAME=VALUE",
+        _by_name(_literal, str.partition),
+        multiple=True,
+    ),
+    Flag(_SOPHGO, "--simulator", "Run on Sophgo's simulator, which is installed on first use."),
+    Flag(_SOPHGO, "--network", "Which of the file's networks to run. Default: the first.", "NAME"),
+    Flag(_SOPHGO, "--any-batch", "Split and pad any batch over the compiled stages."),
+    Flag(_SOPHGO, "--float-io", "Take and give float32 for quantised and 16-bit tensors."),
+    Flag(_SOPHGO, "--cores", "The cores to run on, such as 0,1.", "LIST", _whole_numbers),
+    Flag(_SOPHGO, "--share-memory", "Let the file's networks share their scratch memory."),
+    Flag(_SOPHGO, "--library", "Where the vendor's library is.", "PATH"),
+    Flag(
+        _TENSORRT,
+        "--shape shapes",
+        "An input's range, such as x=1x3x8x8:4x3x8x8:16x3x8x8, or its one shape. Repeatable.",
+        "NAME=MIN:OPT:MAX",
+        _by_name(_shape_range, str.rpartition),
+        multiple=True,
+    ),
+    Flag(_TENSORRT, "--fp16", "Compute in half precision."),
+    Flag(_TENSORRT, "--tf32/--no-tf32", "Allow or forbid TF32 arithmetic."),
+    Flag(_TENSORRT, "--workspace", "The builder's memory limit, such as 2G.", "SIZE", _byte_size),
+    Flag(
+        _TENSORRT,
+        "--plugin plugins",
+        "A plugin library. Repeatable.",
+        "FILE",
+        tuple,
+        multiple=True,
+    ),
+    Flag(_TENSORRT, "--cache/--no-cache", "Keep built engines, and use those kept."),
+    Flag(_TENSORRT, "--rebuild/--no-rebuild", "Build again for an input that is out of range."),
+    Flag(_TENSORRT, "--cuda-graph/--no-cuda-graph", "Replay repeated shapes as CUDA graphs."),
+    Flag(_TENSORRT, "--allow-host-code", "Load an engine that carries code. Trust its maker."),
+    Flag(
+        _POROS,
+        "--prewarm",
+        "Compile for one set of inputs: a .npz, or .npy files in order with commas. Repeatable.",
+        "FILES",
+        tuple,
+        multiple=True,
+    ),
+    Flag(_POROS, "--engine", "Insist on tensorrt or on torch.", "NAME"),
+    Flag(_POROS, "--long-to-int/--no-long-to-int", "Use int32 for int64 inside engines."),
+    Flag(
+        _POROS,
+        "--unconst-ops-threshold",
+        "Leave a graph of at most this many operators in torch.",
+        "N",
+        _whole_number,
+    ),
+    Flag(_PADDLE, "--params", "The parameter file, if it is not beside the model.", "FILE"),
+    Flag(_PADDLE, "--threads", "How many CPU threads to use.", "N", _whole_number),
+    Flag(_PADDLE, "--cl-path", "The folder of the OpenCL kernels.", "FOLDER"),
+    Flag(_PADDLE, "--optimize/--no-optimize", "Let the library fuse operators."),
+    Flag(_PADDLE, "--quantification", "The parameters are stored quantised."),
+    Flag(_PADDLE, "--batch-size", "The batch size to load for.", "N", _whole_number),
+    Flag(_PADDLE, "--lod-mode/--no-lod-mode", "Work out shapes again for each input."),
+)
+
+FLAGS: Mapping[str, Flag] = {str(flag.name): flag for flag in _FLAGS}
+
+
+def with_flags(*keywords: str) -> Callable[[AnyCommand], AnyCommand]:
+    """Give a command the flags of these keywords, or of all."""
+
+    def add(command: AnyCommand) -> AnyCommand:
+        command.params += [FLAGS[keyword] for keyword in keywords or FLAGS]
+        return command
+
+    return add
+
+
+def given(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options that the user gave, as keywords of ``fdhw.load``."""
+    options = {keyword: value for keyword, value in flags.items() if value is not None}
+    extra: dict[str, Any] = options.pop("extra", {})
+    return extra | options
+
+
+def spelling(keyword: str, value: object = True) -> str:
+    """Return the flag for an option."""
+    if keyword not in FLAGS:
+        return f"--option {keyword}"
+    flag = FLAGS[keyword]
+    return flag.secondary_opts[0] if value is False and flag.secondary_opts else flag.opts[0]
+
+
+def in_flag_words(message: str) -> str:
+    """Reword the library's advice, such as ``any_batch=True``, for the command line."""
+
+    def reword(match: re.Match[str]) -> str:
+        keyword, value = match[1], match[2] != "False"
+        if keyword not in FLAGS or not (value or FLAGS[keyword].secondary_opts):
+            return match[0]
+        return spelling(keyword, value)
+
+    message = re.sub(r"(?<![\w/'-])(\w+)=(True\b|False\b|(?=[\s,.;:)]|$))", reword, message)
+    return re.sub(r"(--[\w-]+), or \1", r"\1", message)  # it may have named both forms

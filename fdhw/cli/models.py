@@ -1,0 +1,57 @@
+"""Load a model with the options that the user gave as flags."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import fdhw
+from fdhw.backends import registry
+from fdhw.cli import flags
+from fdhw.cli.array_files import read_prewarm_set
+from fdhw.cli.simulator import install_on_first_use
+
+# These belong to ``fdhw.load``, so every backend has them.
+_LOAD_OPTIONS = ("backend", "isolate", "timeout")
+
+
+def backend_of(path: str, options: Mapping[str, Any]) -> type[fdhw.Backend]:
+    """Return the backend that ``fdhw.load`` would choose."""
+    if "backend" in options:
+        return registry.backend_named(options["backend"])
+    return registry.backend_for(fdhw.Source(path))
+
+
+def has_option(backend: type[fdhw.Backend], keyword: str) -> bool:
+    """Tell whether ``fdhw.load`` takes ``keyword`` for this backend."""
+    parameters = inspect.signature(backend).parameters.values()
+    return keyword in _LOAD_OPTIONS or any(
+        parameter.kind is parameter.VAR_KEYWORD
+        or (parameter.kind is parameter.KEYWORD_ONLY and parameter.name == keyword)
+        for parameter in parameters
+    )
+
+
+def open_model(path: str, options: Mapping[str, Any]) -> fdhw.Backend:
+    """Load a model that casts its inputs."""
+    backend = backend_of(path, options)
+    _refuse_foreign(backend, options)
+    options = dict(options)
+    if has_option(backend, "cast"):
+        options.setdefault("cast", True)
+    if "prewarm" in options:
+        options["prewarm"] = [read_prewarm_set(files) for files in options["prewarm"]]
+    if options.get("simulator"):
+        install_on_first_use(path)
+    return fdhw.load(path, **options)
+
+
+def _refuse_foreign(backend: type[fdhw.Backend], options: Mapping[str, Any]) -> None:
+    for keyword, value in options.items():
+        if not has_option(backend, keyword):
+            own = [name for name in flags.FLAGS if has_option(backend, name)]
+            raise fdhw.InputError(
+                f"the {backend.name or backend.__name__} backend has no "
+                f"{flags.spelling(keyword, value)}; it has {', '.join(map(flags.spelling, own))}"
+            )
