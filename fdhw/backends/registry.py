@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from fdhw.backends.base import Backend
 from fdhw.errors import InputError, ModelError, UnavailableError
 from fdhw.info import ModelInfo
-from fdhw.options import check_keywords
+from fdhw.options import check_keywords, flag
 from fdhw.sources import Source
 
 if TYPE_CHECKING:
@@ -27,12 +27,30 @@ BUILT_IN = {
 }
 
 
-def load(source: object, *, backend: str | None = None, **options: Any) -> Backend:
+def load(
+    source: object,
+    *,
+    backend: str | type[Backend] | None = None,
+    isolate: bool = False,
+    timeout: float | None = None,
+    **options: Any,
+) -> Backend:
     """Load a model from a path, from bytes, or from an object that a backend knows.
 
-    The backend follows from the content unless it is named. ``options`` go to its constructor.
+    The backend follows from the content, unless its name or its class is given. ``options`` go to
+    its constructor. With ``isolate`` it runs in a child process: a crash there, or a call that
+    takes more than ``timeout`` seconds, raises ``CrashError``.
     """
-    chosen = backend_for(Source(source)) if backend is None else backend_named(backend)
+    if flag("isolate", isolate):
+        from fdhw.backends.isolation.backend import load_isolated
+
+        return load_isolated(Source(source), timeout, {"backend": backend, **options})
+    if timeout is not None:
+        raise InputError("timeout needs isolate=True: only a separate process can be stopped")
+    if isinstance(backend, type) and issubclass(backend, Backend):
+        chosen = backend
+    else:
+        chosen = backend_for(Source(source)) if backend is None else backend_named(backend)
     check_keywords(chosen.__init__, options, f"the {chosen.name or chosen.__name__} backend")
     construct: Any = chosen
     model: Backend = construct(source, **options)

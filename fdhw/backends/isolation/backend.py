@@ -1,0 +1,246 @@
+"""The stand-in for a model that is loaded in the child."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from numbers import Real
+from typing import Any
+
+from fdhw import libraries
+from fdhw.arrays import DeviceArray, Memory
+from fdhw.backends import portable
+from fdhw.backends.arguments import Array
+from fdhw.backends.base import Backend
+from fdhw.backends.isolation.child import GRACE
+from fdhw.backends.isolation.device import IsolatedDevice, check_reachable, locate
+from fdhw.backends.isolation.supervisor import Call, Origin, Supervisor, working_folder
+from fdhw.backends.timing import BenchmarkResult
+from fdhw.cpu import CpuDevice
+from fdhw.device import Device
+from fdhw.errors import InputError
+from fdhw.options import flag, integer
+from fdhw.sources import Source
+
+
+def load_isolated(source: Source, timeout: object, options: dict[str, Any]) -> IsolatedBackend:
+    """Load a model in a new child, or in the one that its ``device`` option is open in."""
+    seconds = _seconds(timeout)
+    if kinds := libraries.substituted_kinds():
+        raise InputError(
+            f"isolate=True cannot be used inside a stub block ({', '.join(kinds)}): the child "
+            "process would not see the stub, and would reach real hardware"
+        )
+    device = options.get("device")
+    supervisor = device._supervisor if isinstance(device, IsolatedDevice) else Supervisor()
+    return IsolatedBackend(supervisor, portable.pack_source(source), options, seconds)
+
+
+class IsolatedBackend(Backend):
+    """A model in another process. Its backend's own attributes and methods are passed on."""
+
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        source: bytes | IsolatedBackend,
+        options: dict[str, Any],
+        timeout: float | None,
+    ) -> None:
+        """Load a packed source, or clone a model."""
+        self._supervisor = supervisor
+        self._timeout = timeout
+        chosen = options.get("device")
+        with ExitStack() as leases, ExitStack() as undo:
+            devices = [] if isinstance(source, bytes) else [source.device]
+            if isinstance(chosen, Device):
+                devices = [leases.enter_context(chosen._lease(chosen))]
+            self._origin, facts = self._create(source, options)
+            undo.callback(supervisor.destroy, self._origin, timeout)
+            device: Device | None
+            if facts.on_host:
+                device = chosen if isinstance(chosen, CpuDevice) else None
+            else:
+                device = self._stand_in_for_device(devices, facts.device_keys)
+                leases.enter_context(device._lease(device))
+            inputs, outputs = facts.declaration
+            metadata = pickle.loads(facts.metadata)
+            super().__init__(
+                inputs=inputs, outputs=outputs, device=device, metadata=metadata, cast=facts.cast
+            )
+            undo.pop_all()
+        vars(self).update(name=facts.name, _title=facts.title, _members=facts.members)
+
+    @property
+    def pid(self) -> int | None:
+        """The id of the child process, or ``None`` between a crash and the next call."""
+        child = self._supervisor.child
+        return None if self._closed or child is None or child.closed else child.pid
+
+    @property
+    def timeout(self) -> float | None:
+        """The seconds that a call may take before it counts as hung. It can be changed."""
+        return self._timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float | None) -> None:
+        self._timeout = _seconds(seconds)
+        if isinstance(self._device, IsolatedDevice):
+            self._device._timeout = self._timeout
+
+    def benchmark(
+        self, inputs: Any, *, warmup: int = 50, repeats: int = 100, include_transfers: bool = False
+    ) -> BenchmarkResult:
+        """Time the model inside the child or, with transfers, from numpy to numpy here."""
+        if flag("include_transfers", include_transfers):
+            return super().benchmark(inputs, warmup=warmup, repeats=repeats, include_transfers=True)
+        warmup, repeats = integer("warmup", warmup), integer("repeats", repeats, 1)
+        held: list[Memory] = []
+        with self._exclusive():
+            try:
+                arrays = self._admit_inputs(inputs, held)
+                with self._supervisor.call(self._timeout) as call:
+                    places = [locate(call, array) for array in arrays]
+                    result: BenchmarkResult = call.ask(
+                        "benchmark", self._origin.key, places, warmup, repeats
+                    )
+                    return result
+            finally:
+                for memory in held:
+                    memory._drop()
+
+    def on_infer(self, inputs: Sequence[Any], out: Sequence[Any]) -> Sequence[Array]:
+        return self._run(inputs, out, False)
+
+    def on_enqueue(self, inputs: Sequence[Any], out: Sequence[Any]) -> Sequence[Array]:
+        return self._run(inputs, out, isinstance(self._device, IsolatedDevice))
+
+    def on_synchronize(self) -> None:
+        with self._supervisor.call(self._timeout) as call:
+            call.ask("synchronize", self._origin.key)
+
+    def on_clone(self, **options: Any) -> Any:
+        return IsolatedBackend(self._supervisor, self, options, self._timeout)
+
+    def on_close(self) -> None:
+        self._supervisor.destroy(self._origin, self._timeout)
+
+    def __getattr__(self, name: str) -> Any:
+        known = vars(self)
+        is_method = known.get("_members", {}).get(name)
+        if is_method is None:
+            title = known.get("_title", "model")
+            raise AttributeError(f"an isolated {title} has no attribute {name!r}")
+        if is_method:
+            return partial(self._invoke, name)
+        with self._exclusive(), self._supervisor.call(self._timeout) as call:
+            return self._unpack(call, call.ask("get", self._origin.key, name))
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in vars(self).get("_members", ()) and not hasattr(type(self), name):
+            raise AttributeError(f"{name!r} cannot be set on an isolated model")
+        super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *vars(self).get("_members", ())})
+
+    def __repr__(self) -> str:
+        title = vars(self).get("_title", "model")
+        return super().__repr__().replace(type(self).__name__, f"isolated {title}", 1)
+
+    def _create(
+        self, source: bytes | IsolatedBackend, options: dict[str, Any]
+    ) -> tuple[Origin, Any]:
+        options, needs, device_key = dict(options), [], None
+        device = options.get("device")
+        if isinstance(device, IsolatedDevice) and device._supervisor is self._supervisor:
+            needs.append(options.pop("device")._origin)
+            device_key = device._origin.key
+        elif isinstance(device, CpuDevice):
+            options["device"] = device.kind
+        elif isinstance(device, Device):
+            raise InputError(
+                f"the device {device} is open in another process; pass device={device.index}"
+            )
+        operation, subject = "load", source
+        if isinstance(source, IsolatedBackend):
+            operation, subject = "clone", source._origin.key  # type: ignore[assignment]
+            needs.append(source._origin)
+        limit = None if self._timeout is None else self._timeout + GRACE
+        packed = portable.pack_options(options)
+        return self._supervisor.create(
+            operation, subject, packed, device_key, limit=limit, needs=needs
+        )
+
+    def _stand_in_for_device(self, known: list[Device], keys: list[int]) -> Device:
+        for device in known:
+            if isinstance(device, IsolatedDevice) and device._origin.key in keys:
+                return device
+        return IsolatedDevice(self._supervisor, self._origin, self._timeout)
+
+    def _run(self, inputs: Sequence[Any], out: Sequence[Any], enqueue: bool) -> list[Array]:
+        with self._supervisor.call(self._timeout) as call:
+            channel = call.channel
+            sent = {
+                name: locate(call, array)
+                for name, array in zip(self._inputs.names, inputs, strict=True)
+            }
+            targets, places = {}, {}
+            if out is not self._no_targets:
+                for name, target in zip(self._outputs.names, out, strict=True):
+                    if isinstance(target, DeviceArray):
+                        targets[name], places[name] = target, locate(call, target)
+                    elif target is not None:
+                        targets[name] = target
+                        places[name] = channel.reserve(target.shape, target.dtype)
+            declaration, answers = call.ask("run", self._origin.key, enqueue, sent, places)
+            if declaration is not None and declaration != (self.inputs, self.outputs):
+                self.declare(*declaration)
+            results: list[Any] = []
+            for name, answer in zip(self._outputs.names, answers, strict=True):
+                if answer is None:
+                    results.append(targets[name])
+                    if places[name][0] is None:
+                        results[-1][...] = channel.view(places[name])
+                elif enqueue:
+                    results.append(self._receive(call, answer))
+                else:
+                    results.append(channel.view(answer).copy())
+            return results
+
+    def _invoke(self, name: str, /, *positional: object, **keywords: object) -> Any:
+        with self._exclusive(), self._supervisor.call(self._timeout) as call:
+
+            def refer(item: object) -> object:
+                if not isinstance(item, DeviceArray):
+                    return None
+                if (on_host := item._host_view()) is not None:
+                    return locate(call, on_host)
+                check_reachable(item, self._supervisor, f"an argument of {name}()")
+                return locate(call, item)
+
+            arguments = portable.dumps((positional, keywords), f"an argument of {name}()", refer)
+            answer = call.ask("invoke", self._origin.key, name, arguments, working_folder())
+            return self._unpack(call, answer)
+
+    def _unpack(self, call: Call, answer: bytes) -> Any:
+        return portable.loads(answer, lambda kept: self._keep_on_device(self._receive(call, kept)))
+
+    def _receive(self, call: Call, kept: Any) -> DeviceArray:
+        device: Any = self._device
+        array: DeviceArray = device._receive(call.child, kept)
+        return array
+
+    def _interrupt(self) -> None:
+        """Make a call in progress on another thread end now."""
+        if (child := self._supervisor.child) is not None:
+            child.kill("was killed because its calls were cancelled")
+
+
+def _seconds(timeout: object) -> float | None:
+    if timeout is None:
+        return None
+    if isinstance(timeout, Real) and not isinstance(timeout, bool) and 0 < timeout <= 1e300:  # type: ignore[operator]
+        return float(timeout)
+    raise InputError(f"timeout must be a positive, finite number of seconds, not {timeout!r}")

@@ -1,0 +1,199 @@
+"""One isolated process: starting it, calling it, and seeing that it ends."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import IO, Any
+
+from fdhw.backends.isolation.channel import Channel
+from fdhw.backends.isolation.reports import logger, relay_output, unpack_error
+from fdhw.errors import CrashError, UnavailableError
+from fdhw.resources import Resource
+
+# Seconds allowed, beyond any timeout, for a child to start and import, or to free and exit.
+GRACE = 10.0
+
+_BOOTSTRAP = """\
+import sys; sys.path[:] = sys.argv[2:]
+from fdhw.backends.isolation.server import main; main(sys.argv[1])"""
+
+
+class Child(Resource):
+    """A process that runs ``server.main``. Once it has crashed, this is closed."""
+
+    _noun = "isolated process"
+
+    def __init__(self, folder: str | None, environment: Mapping[str, str], path: list[str]) -> None:
+        self.dropped: deque[int] = deque()  # device memory to free along with the next request
+        self._idle: list[Channel] = []
+        self._channels: list[Channel] = []
+        self._last_lines: deque[str] = deque(maxlen=20)
+        self.verdict: str | None = None
+        levels = {name: logging.getLogger(name).getEffectiveLevel() for name in ("", "fdhw")}
+        settings = json.dumps({"parent": os.getpid(), "levels": levels})
+        # -u unbuffers C's stdout too, or a crash would lose the vendor's last words.
+        command = [sys.executable, "-u", "-c", _BOOTSTRAP, settings, *path]
+        self._control, far = socket.socketpair()
+        self._control.settimeout(None)
+        started: Future[subprocess.Popen[bytes]] = Future()
+        self._keeper = _start_thread(_keep, started, command, far, folder, environment)
+        try:
+            self._process = started.result()
+        except BaseException:
+            self._control.close()  # a child that did start exits on seeing this
+            raise
+        output: IO[bytes] | None = self._process.stdout
+        self._relay = _start_thread(relay_output, output, self._last_lines)
+        super().__init__()
+
+    @property
+    def pid(self) -> int:
+        """The process's id."""
+        return self._process.pid
+
+    def take_channel(self) -> Channel:
+        """Return a channel that no other call is using. The caller must hold this child."""
+        try:
+            channel = self._idle.pop()
+        except IndexError:
+            try:
+                channel = Channel.offer(self._control)
+            except ConnectionError:
+                raise self._crash() from None
+            self._channels.append(channel)
+        channel.clear()
+        return channel
+
+    def return_channel(self, channel: Channel) -> None:
+        """Undo ``take_channel``."""
+        self._idle.append(channel)
+
+    def ask(self, channel: Channel, limit: float | None, request: tuple[Any, ...]) -> Any:
+        """Run a method of ``server.Session``, given with its arguments, and return its result."""
+        dropped = []
+        if self.dropped:
+            with suppress(IndexError):
+                while True:
+                    dropped.append(self.dropped.popleft())
+        try:
+            channel.send((dropped, request), limit)
+            succeeded, value = channel.receive(limit)
+        except TimeoutError:
+            self.kill(f"hung, and was killed after the timeout of {limit:g} s")
+            raise self._crash() from None
+        except ConnectionError:
+            raise self._crash() from None
+        except BaseException:  # Ctrl-C: nothing else stops a native call
+            self.kill("was killed because a call was interrupted")
+            self._crash()
+            raise
+        if succeeded:
+            return value
+        raise unpack_error(value)
+
+    def kill(self, verdict: str) -> None:
+        """End the process now. ``verdict`` tells the calls in progress why."""
+        if self._process.returncode is None:
+            self.verdict = self.verdict or verdict
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+
+    def _crash(self) -> CrashError:
+        """Clear up after a failed call, and say what happened."""
+        self._wait(1.0, "stopped answering, and was killed")
+        self.verdict = self.verdict or _describe_status(self._process.returncode)
+        self.close()
+        message = f"the isolated process {self.verdict}"
+        if lines := self._last_lines.copy():
+            message += "; its last output was:" + "".join(f"\n  {line}" for line in lines)
+        return CrashError(message)
+
+    def _wait(self, seconds: float, verdict: str) -> None:
+        if not _join(self._keeper, seconds):
+            self.kill(verdict)
+            _join(self._keeper, GRACE)
+        _join(self._relay, 1.0)
+
+    def _release(self) -> None:
+        links = [self._control, *(channel.link for channel in self._channels)]
+        for link in links:
+            with suppress(OSError):
+                link.shutdown(socket.SHUT_RDWR)  # close() says nothing while a fork has a copy
+        reported = self.verdict is not None
+        try:
+            self._wait(GRACE, "did not exit, and was killed")
+        except BaseException:
+            self.kill("was killed")
+            raise
+        finally:
+            self._control.close()
+            self._idle.clear()
+            while self._channels:
+                self._channels.pop().close()
+        if not reported and (status := self._process.returncode):
+            logger.warning("the isolated process %s", self.verdict or _describe_status(status))
+
+
+def _keep(
+    started: Future[subprocess.Popen[bytes]],
+    command: list[str],
+    control: socket.socket,
+    folder: str | None,
+    environment: Mapping[str, str],
+) -> None:
+    """Start the process and wait for it.
+
+    The child asks the kernel to kill it when its parent ends, and to the kernel its parent is the
+    thread that started it. So that thread must do nothing else, and stay.
+    """
+    try:
+        with control:
+            process = subprocess.Popen(
+                command,
+                stdin=control.fileno(),
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                cwd=folder if folder and os.path.isdir(folder) else None,
+                env=environment,
+                start_new_session=True,  # Ctrl-C at a terminal is for the parent to act on
+            )
+    except Exception as error:
+        started.set_exception(UnavailableError(f"cannot start {command[0]!r}: {error}"))
+        return
+    started.set_result(process)
+    with suppress(OSError):  # a program that ignores SIGCHLD has no child to wait for
+        os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+        os.killpg(process.pid, signal.SIGKILL)  # whatever it started; the id is not yet free
+    process.wait()
+
+
+def _start_thread(target: Any, *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=target, args=arguments, name="fdhw-isolation", daemon=True)
+    thread.start()
+    return thread
+
+
+def _join(thread: threading.Thread, seconds: float) -> bool:
+    if thread is not threading.current_thread():  # the garbage collector runs on any thread
+        thread.join(seconds)
+    return not thread.is_alive()
+
+
+def _describe_status(status: int | None) -> str:
+    if status is None or status >= 0:
+        return f"exited with status {status}"
+    try:
+        return f"was killed by {signal.Signals(-status).name} (signal {-status})"
+    except ValueError:
+        return f"was killed by signal {-status}"

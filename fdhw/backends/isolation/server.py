@@ -1,0 +1,292 @@
+"""The isolated process: it holds the real models and devices, and does what its parent asks."""
+
+from __future__ import annotations
+
+import ctypes
+import inspect
+import itertools
+import json
+import logging
+import math
+import os
+import pickle
+import signal
+import socket
+import threading
+import traceback
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any
+
+from fdhw.arrays import DeviceArray
+from fdhw.backends import portable, registry
+from fdhw.backends.arguments import Array
+from fdhw.backends.base import Backend
+from fdhw.backends.isolation.channel import Channel, Place, dtype_named, name_of
+from fdhw.backends.isolation.reports import RecordWriter, pack_error
+from fdhw.backends.timing import BenchmarkResult, measure
+from fdhw.cpu import CpuDevice
+from fdhw.device import Device
+from fdhw.errors import UnavailableError
+from fdhw.info import DeviceInfo, TensorInfo
+
+Declaration = tuple[tuple[TensorInfo, ...], tuple[TensorInfo, ...]]
+
+_PR_SET_PDEATHSIG = 1
+_WORTH_PLACING = 1 << 17  # bytes: a smaller result is copied sooner than out= is checked
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """What the parent needs to stand in for a model."""
+
+    name: str
+    title: str
+    declaration: Declaration
+    metadata: bytes
+    cast: bool
+    members: dict[str, bool]  # its own public names, and whether each is a method
+    on_host: bool
+    device_keys: list[int]  # its device, among those that the parent knows
+
+
+@dataclass(frozen=True)
+class DeviceFacts:
+    """What the parent needs to stand in for a device."""
+
+    info: DeviceInfo
+    max_bytes: int
+    members: dict[str, bool]
+
+
+class Store:
+    """What lives in this process, by the numbers that the parent knows it by."""
+
+    def __init__(self) -> None:
+        self.objects: dict[int, Any] = {}
+        self.closers: dict[int, ExitStack] = {}
+        self.declared: dict[int, Declaration] = {}  # as the parent last heard it
+        self.arrays: dict[int, DeviceArray] = {}
+        self.numbers = itertools.count()
+
+
+class Session:
+    """Serves one channel. The public methods other than ``serve`` are the parent's requests."""
+
+    def __init__(self, channel: Channel, store: Store) -> None:
+        self._channel = channel
+        self._store = store
+        self._objects = store.objects
+
+    def serve(self) -> None:
+        """Answer requests until the parent hangs up."""
+        try:
+            while True:
+                self._channel.send(self._answer(*self._channel.receive()))
+        except ConnectionError:
+            return
+        except SystemExit as request:  # on a thread it would end that thread alone
+            os._exit(request.code if isinstance(request.code, int) else 1)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+
+    def load(
+        self, key: int, source: bytes, options: dict[str, bytes], device: int | None
+    ) -> ModelFacts:
+        try:
+            model, given = pickle.loads(source), self._options(options, device)
+        except (ImportError, AttributeError) as error:
+            raise UnavailableError(f"the isolated process cannot import this: {error}") from error
+        return self._keep_model(key, registry.load(model, **given))
+
+    def clone(
+        self, key: int, original: int, options: dict[str, bytes], device: int | None
+    ) -> ModelFacts:
+        twin = self._objects[original].clone(**self._options(options, device))
+        return self._keep_model(key, twin)
+
+    def open_device(self, key: int, model: int) -> DeviceFacts:
+        device = self._objects[model].device
+        closer = self._store.closers[key] = ExitStack()
+        self._objects[key] = closer.enter_context(device._lease(device))
+        attributes = {
+            name: False for name, method in _members(device, Device).items() if not method
+        }
+        return DeviceFacts(device.info, device._max_bytes, attributes)
+
+    def close(self, key: int) -> None:
+        self._objects.pop(key, None)
+        self._store.declared.pop(key, None)
+        if closer := self._store.closers.pop(key, None):
+            closer.close()
+
+    def run(
+        self, key: int, enqueue: bool, inputs: dict[str, Place], out: dict[str, Place]
+    ) -> tuple[Declaration | None, list[Any]]:
+        """Return the declaration if it is new, and where each result not in ``out`` is."""
+        model: Backend = self._objects[key]
+        arrays = {name: self._array(place) for name, place in inputs.items()}
+        places = out if enqueue else self._room_for_results(model, arrays) | out
+        targets = {name: self._array(place) for name, place in places.items()}
+        results = (model.enqueue if enqueue else model.infer)(arrays, out=targets or None)
+        keep: Any = self._keep_array if enqueue else self._channel.put
+        answers = [
+            None if name in out else places.get(name) or keep(result)
+            for name, result in results.items()
+        ]
+        declaration = model.inputs, model.outputs
+        if declaration == self._store.declared.get(key):
+            return None, answers
+        self._store.declared[key] = declaration
+        return declaration, answers
+
+    def benchmark(
+        self, key: int, inputs: list[Place], warmup: int, repeats: int
+    ) -> BenchmarkResult:
+        """Time the model as ``Backend.benchmark`` does, giving each run the whole timeout."""
+        model: Backend = self._objects[key]
+        report_progress = self._channel.report_progress
+        held: list[Any] = []
+        with model._exclusive():
+            try:
+                arrays = model._admit_inputs([self._array(place) for place in inputs], held)
+                with model._resident(arrays) as step:
+                    return measure(lambda: (step(), report_progress()), warmup, repeats)
+            finally:
+                for memory in held:
+                    memory._drop()
+
+    def synchronize(self, key: int) -> None:
+        self._objects[key].synchronize()
+
+    def get(self, key: int, name: str) -> bytes:
+        return portable.dumps(getattr(self._objects[key], name), repr(name), self._refer)
+
+    def invoke(self, key: int, name: str, arguments: bytes, folder: str | None) -> bytes:
+        if folder is not None:
+            with suppress(OSError):
+                os.chdir(folder)  # so that a relative path means what it does to the caller
+        positional, keywords = portable.loads(arguments, self._array)
+        result = getattr(self._objects[key], name)(*positional, **keywords)
+        return portable.dumps(result, f"the result of {name}()", self._refer)
+
+    def allocate(self, key: int, nbytes: int) -> tuple[Place, int]:
+        return self._keep_array(self._objects[key].empty(nbytes, "uint8"))
+
+    def copy(self, target: Place, source: Place) -> None:
+        destination: Any = self._array(target)
+        origin: Any = self._array(source)
+        if target[0] is None:
+            origin.numpy(out=destination)
+        else:
+            destination.copy_from(origin)
+
+    def fill(self, target: Place, element: Place) -> None:
+        destination: Any = self._array(target)
+        destination.fill(self._channel.view(element)[0])
+
+    def _answer(self, dropped: list[int], request: tuple[Any, ...]) -> tuple[bool, object]:
+        try:
+            for number in dropped:
+                del self._store.arrays[number]
+            return True, getattr(self, request[0])(*request[1:])
+        except Exception as error:
+            return False, pack_error(error)
+
+    def _options(self, packed: dict[str, bytes], device: int | None) -> dict[str, Any]:
+        options = portable.unpack_options(packed)
+        return options if device is None else {**options, "device": self._objects[device]}
+
+    def _keep_model(self, key: int, model: Backend) -> ModelFacts:
+        with ExitStack() as closer:
+            closer.enter_context(model)
+            facts = ModelFacts(
+                model.name,
+                type(model).__name__,
+                (model.inputs, model.outputs),
+                portable.dumps(model.metadata, "the model's metadata"),
+                model._cast,
+                _members(model, Backend),
+                isinstance(model.device, CpuDevice),
+                [key for key, item in self._objects.copy().items() if item is model.device],
+            )
+            self._objects[key], self._store.closers[key] = model, closer.pop_all()
+        return facts
+
+    def _keep_array(self, array: DeviceArray) -> tuple[Place, int]:
+        number, ptr = next(self._store.numbers), array.ptr
+        self._store.arrays[number] = array
+        return (number, 0, array.shape, name_of(array.dtype)), ptr
+
+    def _refer(self, item: object) -> tuple[Place, int] | None:
+        on_device = isinstance(item, DeviceArray) and item._host_view() is None
+        return self._keep_array(item) if on_device else None  # type: ignore[arg-type]
+
+    def _array(self, place: Place) -> Array:
+        number, offset, shape, name = place
+        if number is None:
+            return self._channel.view(place)
+        whole, dtype = self._store.arrays[number], dtype_named(name)
+        if not offset and shape == whole.shape and dtype == whole.dtype:
+            return whole
+        return whole._view(shape, dtype, offset)
+
+    def _room_for_results(self, model: Backend, inputs: dict[str, Array]) -> dict[str, Place]:
+        """Reserve shared memory for large results of a foretold shape, to be written in place."""
+        shapes = [array.shape for array in inputs.values()]
+        if list(inputs) != model._inputs.names:
+            return {}
+        if shapes != model._shapes:
+            with model._exclusive():
+                model._change_shapes(shapes)
+        return {
+            info.name: self._channel.reserve(shape, info.dtype)
+            for info, shape in zip(model.outputs, model._result_shapes, strict=False)
+            if shape is not None
+            and info.dtype is not None
+            and -1 not in shape
+            and math.prod(shape) * info.dtype.itemsize >= _WORTH_PLACING
+        }
+
+
+def _members(item: object, base: type) -> dict[str, bool]:
+    """Return the public names that ``item`` adds to ``base``, and whether each is a method."""
+    methods = FunctionType | classmethod | staticmethod
+    return {
+        name: isinstance(inspect.getattr_static(item, name, None), methods)
+        for name in set(dir(item)) - set(dir(base))
+        if not name.startswith("_")
+    }
+
+
+def main(settings_text: str) -> None:
+    """Serve the parent, whose control socket is standard input."""
+    settings = json.loads(settings_text)
+    # Unlike a watching thread, this works while native code hangs with the GIL.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != settings["parent"]:
+        return
+    control = socket.socket(fileno=os.dup(0))
+    control.settimeout(None)
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    logging.getLogger().addHandler(RecordWriter())
+    logging.captureWarnings(True)
+    for name, level in settings["levels"].items():
+        logging.getLogger(name).setLevel(level)
+
+    store = Store()
+    if first := Channel.accept(control):
+        threading.Thread(target=_serve_others, args=(control, store), daemon=True).start()
+        Session(first, store).serve()
+
+
+def _serve_others(control: socket.socket, store: Store) -> None:
+    try:
+        while channel := Channel.accept(control):
+            threading.Thread(target=Session(channel, store).serve, daemon=True).start()
+    except Exception:  # the parent would wait for ever for an answer
+        traceback.print_exc()
+        os._exit(1)

@@ -1,0 +1,302 @@
+"""Spread calls over several devices, and over clones on each."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from fdhw.arrays import DeviceArray
+from fdhw.backends.base import Backend
+from fdhw.backends.registry import load
+from fdhw.errors import InputError
+from fdhw.host import HostArray
+from fdhw.info import DeviceInfo, TensorInfo
+from fdhw.options import flag, integer
+from fdhw.resources import Resource
+
+logger = logging.getLogger("fdhw")
+
+Results = dict[str, HostArray]
+
+_MOST_PER_DEVICE = 256
+_LONGEST_QUEUE = 1 << 20
+
+
+class Pool(Resource):
+    """One model on several devices, with a thread for each copy and one bounded queue.
+
+    Each of ``devices`` is what the backend's ``device=`` takes, a ``DeviceInfo``, or ``None`` for
+    its default. ``options`` go to ``fdhw.load``. Inputs are copied when they are submitted;
+    ``copy_inputs=False`` saves that, for a caller who leaves them alone until they have run.
+    """
+
+    _noun = "pool"
+    _closes_first = True
+
+    def __init__(
+        self,
+        source: object,
+        *,
+        devices: Iterable[Any],
+        per_device: int = 1,
+        queue_size: int | None = None,
+        copy_inputs: bool = True,
+        **options: Any,
+    ) -> None:
+        choices = _device_options(devices)
+        per_device = integer("per_device", per_device, 1, _MOST_PER_DEVICE)
+        if queue_size is None:
+            queue_size = 4 * len(choices) * per_device
+        queue_size = integer("queue_size", queue_size, 1, _LONGEST_QUEUE)
+        self._copy_inputs = flag("copy_inputs", copy_inputs)
+        if "device" in options:
+            raise InputError("a pool has no option 'device'; list them all in devices=")
+        self._isolated = bool(options.get("isolate"))
+        self._queue = _Queue(queue_size)
+        self._models: list[Backend] = []
+        self._threads: dict[threading.Thread, threading.Event] = {}
+        with ExitStack() as undo:
+            for choice in choices:
+                first = undo.enter_context(load(source, **choice, **options))
+                self._models.append(first)
+                # Isolated clones share a process, where one's crash would fail the others' calls.
+                clones = not self._isolated and type(first).on_clone is not Backend.on_clone
+                for _ in range(per_device - 1):
+                    twin = first.clone() if clones else load(source, **choice, **options)
+                    self._models.append(undo.enter_context(twin))
+            undo.callback(self._queue.stop, len(self._models))
+            for model in self._models:
+                name, done = f"fdhw-pool-{model.device}", threading.Event()
+                thread = threading.Thread(None, self._queue.work, name, [model, done], daemon=True)
+                thread.start()
+                self._threads[thread] = done
+            super().__init__()
+            undo.pop_all()
+        self._firsts = self._models[::per_device]
+        self._window = queue_size + len(self._models)
+
+    @property
+    def inputs(self) -> tuple[TensorInfo, ...]:
+        """What the model takes, in order."""
+        return self._models[0].inputs
+
+    @property
+    def outputs(self) -> tuple[TensorInfo, ...]:
+        """What the model gives, in order."""
+        return self._models[0].outputs
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """What the model's file says of itself."""
+        return self._models[0].metadata
+
+    def submit(self, inputs: Any) -> Future[Results]:
+        """Queue one ``infer``, waiting while the queue is full. Its errors go to its future."""
+        self._check_open()
+        future: Future[Results] = Future()
+        try:
+            arrays = self._snapshot(inputs)
+        except Exception as error:
+            self._check_open()
+            future.set_exception(error)
+            return future
+        # A callback runs on a worker, which must not wait for room that only it can make.
+        self._queue.put(future, arrays, wait=not self._on_worker())
+        if self._closed and future.cancel():  # it came after the workers' signal to stop
+            self._queue.wake_submitter()
+            raise self._closed_error()
+        return future
+
+    def map(self, batches: Iterable[Any]) -> Iterator[Results]:
+        """Give each batch's results in order, reading only a bounded number of batches ahead.
+
+        A batch that fails raises in its turn. That, or stopping early, cancels those after it.
+        """
+        self._check_open()
+        if isinstance(batches, Mapping) or not isinstance(batches, Iterable):
+            raise InputError(f"map takes an iterable of batches, not a {type(batches).__name__}")
+        return self._map(iter(batches))
+
+    def close(self, *, cancel: bool = False) -> None:
+        """Finish all that was submitted, then close the models.
+
+        With ``cancel``, or on Ctrl-C, only calls that have begun are finished.
+        """
+        cancel = flag("cancel", cancel)
+        if self._forked:
+            return
+        super().close()
+        try:
+            if cancel:
+                self._cancel()
+            self._join()
+        except BaseException:
+            if not cancel:  # a second Ctrl-C does not wait even for those
+                self._cancel()
+                self._join()
+            raise
+        with suppress(IndexError):
+            raise self._queue.failures.popleft()
+
+    def __exit__(self, *exception: Any) -> None:
+        self.close(cancel=_is_interruption(exception[1]))
+
+    def __repr__(self) -> str:
+        devices = ", ".join(str(model.device) for model in getattr(self, "_models", ()))
+        return f"<Pool on {devices}{', closed' if self._closed else ''}>"
+
+    def _snapshot(self, inputs: Any) -> dict[str, Any]:
+        """Check ``inputs``, and return arrays that the caller's next steps cannot change."""
+        model = self._models[0]
+        tensors = model._inputs
+        arrays = [
+            tensors.adopt_input(place, value, model._cast)
+            for place, value in enumerate(tensors.in_order(inputs))
+        ]
+        tensors.check_input_shapes([array.shape for array in arrays])
+        for place, array in enumerate(arrays):
+            if isinstance(array, DeviceArray):
+                for other in self._firsts:  # any worker may get it
+                    other.device._adopt(array, tensors.labels[place])
+            elif self._copy_inputs:
+                arrays[place] = array.copy()
+        return dict(zip(tensors.names, arrays, strict=True))
+
+    def _map(self, batches: Iterator[Any]) -> Iterator[Results]:
+        pending: deque[Future[Results]] = deque()
+
+        def oldest() -> Results:
+            pending[0].exception()  # waits, while an interruption can still cancel it
+            return pending.popleft().result()
+
+        try:
+            while True:
+                while pending and (len(pending) >= self._window or pending[0].done()):
+                    yield oldest()
+                try:
+                    pending.append(self.submit(next(batches)))
+                except Exception as error:
+                    while pending:
+                        yield oldest()
+                    if isinstance(error, StopIteration):
+                        return
+                    raise
+        finally:
+            for future in pending:
+                future.cancel()
+
+    def _cancel(self) -> None:
+        self._queue.cancel()
+        self._queue.stop(len(self._threads))
+        if self._isolated:
+            for model in self._queue.busy.copy():
+                model._interrupt()  # type: ignore[attr-defined]
+
+    def _join(self) -> None:
+        if not self._on_worker():
+            for thread, done in self._threads.items():
+                done.wait()  # after an interrupted join(), Python takes a thread for finished
+                thread.join()
+
+    def _on_worker(self) -> bool:
+        return threading.current_thread() in self._threads
+
+    def _release(self) -> None:
+        self._queue.stop(len(self._threads))
+
+    def _close_unattended(self) -> None:
+        if _is_interruption(getattr(sys, "last_value", None)) and not hasattr(sys, "ps1"):
+            self._cancel()  # Ctrl-C is ending the program
+        super()._close_unattended()
+
+
+class _Queue:
+    """What the workers share. It does not refer to the pool, so that a dropped pool closes.
+
+    ``SimpleQueue`` is the one queue that a finalizer, a signal handler and Ctrl-C cannot corrupt.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.failures: deque[Exception] = deque()
+        self.busy: set[Backend] = set()
+        self._jobs: SimpleQueue[tuple[Future[Results], Any, bool] | None] = SimpleQueue()
+        self._room: SimpleQueue[None] = SimpleQueue()
+        for _ in range(size):
+            self._room.put(None)
+
+    def put(self, future: Future[Results], inputs: Any, *, wait: bool) -> None:
+        if wait:
+            self._room.get()
+        self._jobs.put((future, inputs, wait))
+
+    def wake_submitter(self) -> None:
+        self._room.put(None)
+
+    def stop(self, workers: int) -> None:
+        for _ in range(workers):
+            self._jobs.put(None)
+
+    def cancel(self) -> None:
+        """Cancel every waiting job. This also takes back ``stop``."""
+        with suppress(Empty):
+            while True:
+                if job := self._jobs.get_nowait():
+                    job[0].cancel()
+                    self._begin(job[0], job[2])
+
+    def work(self, model: Backend, done: threading.Event) -> None:
+        while job := self._jobs.get():
+            future, inputs, has_room = job
+            if self._begin(future, has_room):
+                try:
+                    self._run(model, future, inputs)
+                except BaseException:  # from a callback; the other jobs still need a worker
+                    logger.exception("a pool's future could not be completed")
+            del job, future, inputs  # an idle worker keeps no array alive
+        try:
+            model.close()
+        except Exception as error:
+            self.failures.append(error)
+        finally:
+            done.set()
+
+    def _begin(self, future: Future[Results], has_room: bool) -> bool:
+        if has_room:
+            self._room.put(None)
+        return future.set_running_or_notify_cancel()
+
+    def _run(self, model: Backend, future: Future[Results], inputs: Any) -> None:
+        self.busy.add(model)
+        try:
+            results = model.infer(inputs)
+        except BaseException as error:
+            self.busy.discard(model)
+            future.set_exception(error)
+        else:
+            self.busy.discard(model)
+            future.set_result(results)
+
+
+def _device_options(devices: Any) -> list[dict[str, Any]]:
+    if isinstance(devices, str | bytes) or not isinstance(devices, Iterable):
+        raise InputError(f"devices must be a list, such as [0, 1] or range(4), not {devices!r}")
+    names = [
+        f"{item.kind}:{item.index}" if isinstance(item, DeviceInfo) else item for item in devices
+    ]
+    if not names:
+        raise InputError("devices is empty: a pool needs at least one")
+    return [{} if name is None else {"device": name} for name in names]
+
+
+def _is_interruption(error: object) -> bool:
+    asyncio = sys.modules.get("asyncio")  # where Ctrl-C arrives as a cancellation
+    return isinstance(error, KeyboardInterrupt) or (
+        asyncio is not None and isinstance(error, asyncio.CancelledError)
+    )
