@@ -1,0 +1,129 @@
+"""Arrays on a GPU, and how other libraries see them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fdhw import dtypes
+from fdhw.arrays import DeviceArray, Memory
+from fdhw.cpu import CpuArray
+from fdhw.cuda import dlpack
+from fdhw.cuda.handles import checked_handle
+from fdhw.cuda.runtime import LEGACY_STREAM, refuse_in_capture, unattended
+from fdhw.errors import InputError
+
+if TYPE_CHECKING:
+    from fdhw.cuda.device import Device
+    from fdhw.cuda.memory import CudaMemory
+
+_NO_ORDERING = -1
+
+
+class _Export:
+    """Keeps memory valid for another library, even after the array or its device is closed."""
+
+    _memory: Memory | None = None
+
+    def __init__(self, memory: Memory) -> None:
+        memory._hold()
+        self._memory = memory
+
+    def __del__(self) -> None:
+        if self._memory is not None:
+            unattended(self._memory._drop)
+
+
+class CudaArray(DeviceArray):
+    """A C-contiguous array on a GPU. torch, CuPy and others can use it without a copy."""
+
+    __slots__ = ("_export",)
+
+    _device: Device
+    _memory: CudaMemory
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CUDA, self._device.index
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        """Return a capsule, and make ``stream`` wait for the work that is pending on this."""
+        if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
+            if tuple(dl_device) != (dlpack.CPU, 0) or copy is False:
+                raise BufferError(f"an array on {self._device} cannot be shared with {dl_device}")
+            options: Any = {} if max_version is None else {"max_version": max_version}
+            return self.numpy().__dlpack__(**options)
+        if stream is None:
+            stream = LEGACY_STREAM
+        elif stream != _NO_ORDERING:
+            stream = checked_handle(stream) or LEGACY_STREAM
+        array: Any = self._device.upload(self) if copy else self
+        export, memory = _Export(array._memory), array._memory
+        versioned = max_version is not None and max_version[0] >= 1
+        if memory.read_only and not versioned:
+            raise BufferError("a read-only array needs DLPack 1.0 or later")
+        array._share(stream)
+        ptr = array.ptr if array.nbytes else 0
+        described = dlpack.Foreign(ptr, self._shape, None, self._dtype, memory.read_only, export)
+        return dlpack.export(described, self._device.index, versioned=versioned, copied=bool(copy))
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        """Version 3 of the interface. The memory then lives for as long as this object does."""
+        if dtypes.is_extended(self._dtype):
+            raise AttributeError(f"__cuda_array_interface__ cannot name {self._dtype}; use DLPack")
+        self._export = _Export(self._memory)
+        # The device's stream precedes the default one, for consumers that ignore this entry.
+        stream = self._device._queue.handle
+        self._share(stream)
+        self._memory.usage.shared_with = self._device._default_queue()
+        return {
+            "version": 3,
+            "shape": self._shape,
+            "typestr": self._dtype.str,
+            "strides": None,
+            "data": (self.ptr if self._nbytes else 0, self._memory.read_only),
+            "stream": stream,
+        }
+
+    def _share(self, stream: int) -> None:
+        """Order a consumer's stream after our work, and our later work after the consumer's."""
+        device, usage = self._device, self._memory.usage
+        if stream != _NO_ORDERING and (busy := usage.busy_queues()):
+            refuse_in_capture("export an array that is in use")
+            with device._gpu.current():
+                for queue in busy:
+                    queue.precede(device.library.ffi.cast("cudaStream_t", stream))
+        if stream == LEGACY_STREAM:
+            usage.shared_with = device._default_queue()
+        else:  # that stream may be destroyed at any time, so it cannot be used again
+            usage.untracked = True
+
+
+class PinnedMemory(Memory):
+    """Pinned host bytes that a numpy array keeps alive."""
+
+    def __init__(self, device: Device, data: np.ndarray[Any, Any]) -> None:
+        super().__init__(device, data.ctypes.data, data.nbytes, data)
+
+
+class PinnedArray(CpuArray):
+    """A view of a pinned ``Buffer``. ``numpy.asarray`` sees it without a copy."""
+
+    __slots__ = ()
+
+    def _copy_on_device(self, source: DeviceArray) -> None:
+        source.numpy(out=self._host_view())
+
+
+def check_writable(array: Any, what: str) -> None:
+    """Refuse to overwrite what its producer lent for reading only."""
+    if getattr(array._memory, "read_only", False):
+        raise InputError(f"{what} is read-only")

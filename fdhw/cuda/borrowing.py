@@ -1,0 +1,185 @@
+"""Borrow other libraries' device arrays, through DLPack or ``__cuda_array_interface__``."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fdhw.cuda import dlpack
+from fdhw.cuda.arrays import CudaArray
+from fdhw.cuda.dlpack import Foreign
+from fdhw.cuda.handles import checked_handle
+from fdhw.cuda.memory import BorrowedMemory
+from fdhw.cuda.queues import new_event
+from fdhw.cuda.runtime import LEGACY_STREAM, Runtime, refuse_in_capture
+from fdhw.dtypes import as_dtype
+from fdhw.errors import Error, InputError
+from fdhw.options import integer
+from fdhw.shapes import as_shape
+
+if TYPE_CHECKING:
+    from fdhw.cuda.device import Device
+
+
+def gpu_index(value: Any, runtime: Runtime, what: str) -> int | None:
+    """Return which GPU another library's array is on, or ``None`` if it is on none."""
+    with _reading(value, what):
+        if _has_dlpack(value):
+            kind, index = value.__dlpack_device__()
+            return int(index) if kind in (dlpack.CUDA, dlpack.CUDA_MANAGED) else None
+        interface = getattr(value, "__cuda_array_interface__", None)
+        if interface is None:
+            return None
+        ptr = integer("its address", interface["data"][0], 0, 2**64 - 1)
+        return max(0, int(runtime.locate(runtime.ffi.cast("void *", ptr)).device))
+
+
+def borrow(device: Device, value: Any, what: str, *, write: bool, copy: bool) -> CudaArray | None:
+    """Return ``value`` as an array of ``device``, or ``None`` if it is not on a GPU.
+
+    With ``copy``, one that cannot be used where it lies is copied instead of being refused.
+    """
+    with _reading(value, what):
+        if _has_dlpack(value):
+            kind, index = value.__dlpack_device__()
+            if kind not in (dlpack.CUDA, dlpack.CUDA_MANAGED):
+                return None
+            if kind == dlpack.CUDA and index != device.index:
+                raise InputError(f"it is on cuda:{index}, which is not this {device}")
+            describe = _from_dlpack
+        elif hasattr(value, "__cuda_array_interface__"):
+            describe = _from_interface
+        else:
+            return None
+        refuse_in_capture("borrow an array")
+        with device._gpu.current():
+            foreign = describe(device, _plain(value, copy))
+        if write and foreign.read_only:
+            raise InputError("it is read-only")
+        if _is_clean(foreign):
+            return _as_array(device, foreign)
+        if not copy:
+            raise InputError(
+                f"shape {foreign.shape} with strides {foreign.strides} at {foreign.ptr:#x} is not "
+                "C-contiguous and aligned, so it cannot be borrowed; make it so, or use upload()"
+            )
+        return _gathered(device, foreign)
+
+
+@contextmanager
+def _reading(value: Any, what: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{what}: {error}") from None
+    except (Error, MemoryError):
+        raise
+    except Exception as error:  # raised by another library's export, so of any type
+        kind = type(value).__name__
+        raise InputError(f"{what}: a {kind} could not be borrowed: {error!r}") from error
+
+
+def _has_dlpack(value: Any) -> bool:
+    return hasattr(value, "__dlpack_device__") and hasattr(value, "__dlpack__")
+
+
+def _plain(value: Any, copy: bool) -> Any:
+    """Drop from a torch tensor what DLPack refuses or silently loses."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor):
+        return value
+    if copy:
+        return value.detach().resolve_conj().resolve_neg().contiguous()
+    if value.is_conj() or value.is_neg():
+        raise InputError("it is lazily negated or conjugated; resolve that first")
+    return value.detach()
+
+
+def _from_dlpack(device: Device, value: Any) -> Foreign:
+    stream = device._current_queue().handle or LEGACY_STREAM
+    try:
+        capsule = value.__dlpack__(stream=stream, max_version=dlpack.VERSION)
+    except TypeError:  # a producer from before DLPack 1.0
+        capsule = value.__dlpack__(stream=stream)
+    return dlpack.consume(capsule, device.index)
+
+
+def _from_interface(device: Device, value: Any) -> Foreign:
+    interface = value.__cuda_array_interface__
+    if interface.get("mask") is not None:
+        raise InputError("it has a mask; fill the masked elements first")
+    declared = np.dtype(interface["typestr"])
+    if not declared.isnative:
+        raise InputError(f"a device array of byte order {declared.str} is not supported")
+    ptr, read_only = interface["data"]
+    shape, strides = as_shape(interface["shape"]), interface.get("strides")
+    if strides is not None:
+        strides = tuple(integer("a stride", stride, -(2**63)) for stride in strides)
+        if len(strides) != len(shape):
+            raise InputError(f"strides {strides} do not fit shape {shape}")
+    ptr = integer("its address", ptr or 0, 0, 2**64 - 1)
+    foreign = Foreign(ptr, shape, strides, as_dtype(declared), bool(read_only), value)
+    start, nbytes = _span(foreign)
+    if nbytes:
+        device._locate(start, nbytes)
+    if (stream := interface.get("stream")) is not None:
+        if stream == 0:
+            raise InputError("stream 0 is ambiguous, so __cuda_array_interface__ forbids it")
+        _follow(device, checked_handle(stream))
+    return foreign
+
+
+def _follow(device: Device, producer: int) -> None:
+    runtime, event = device._gpu.runtime, new_event(device._gpu)
+    try:
+        runtime.call("cudaEventRecord", event, runtime.ffi.cast("cudaStream_t", producer))
+        runtime.call("cudaStreamWaitEvent", device._current_queue().native, event, 0)
+    finally:
+        runtime.call("cudaEventDestroy", event)
+
+
+def _is_clean(foreign: Foreign) -> bool:
+    if 0 in foreign.shape:
+        return True
+    expected = foreign.dtype.itemsize
+    for size, stride in zip(foreign.shape[::-1], (foreign.strides or ())[::-1], strict=False):
+        if size > 1 and stride != expected:
+            return False
+        expected *= size
+    return not foreign.ptr % foreign.dtype.alignment
+
+
+def _span(foreign: Foreign) -> tuple[int, int]:
+    """Return the lowest address of an array, and the bytes from there to its end."""
+    itemsize = foreign.dtype.itemsize
+    if foreign.strides is None or 0 in foreign.shape:
+        return foreign.ptr, math.prod(foreign.shape) * itemsize
+    reaches = [(n - 1) * step for n, step in zip(foreign.shape, foreign.strides, strict=True)]
+    return foreign.ptr + sum(min(0, reach) for reach in reaches), sum(map(abs, reaches)) + itemsize
+
+
+def _as_array(device: Device, foreign: Foreign) -> CudaArray:
+    nbytes = device._checked_size(foreign.shape, foreign.dtype)
+    if nbytes and not 0 < foreign.ptr < 2**64 - nbytes:
+        raise InputError(f"{foreign.ptr:#x} is not the address of an array")
+    memory = BorrowedMemory(device, foreign.ptr, nbytes, foreign.owner)
+    memory.read_only = foreign.read_only
+    memory.usage.arrive_on(device._current_queue())
+    return CudaArray(device, memory, foreign.shape, foreign.dtype)
+
+
+def _gathered(device: Device, foreign: Foreign) -> CudaArray:
+    """Copy an array of any layout. There is no kernel for it, so it goes by way of the host."""
+    start, nbytes = _span(foreign)
+    device._checked_size(foreign.shape, foreign.dtype)
+    device._locate(start, nbytes)
+    whole = Foreign(start, (nbytes,), None, np.dtype(np.uint8), True, foreign.owner)
+    with _as_array(device, whole) as span:
+        data = span.numpy()
+    view: Any = np.ndarray(foreign.shape, foreign.dtype, data, foreign.ptr - start, foreign.strides)
+    return device.upload(view)

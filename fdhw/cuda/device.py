@@ -1,0 +1,396 @@
+"""A GPU, as a device that scripts and backends put arrays on."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import threading
+import weakref
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fdhw import device as core
+from fdhw.arrays import DeviceArray, Memory
+from fdhw.buffers import Buffer
+from fdhw.cuda import borrowing, runtime
+from fdhw.cuda.arrays import CudaArray, PinnedArray, PinnedMemory, check_writable
+from fdhw.cuda.memory import Allocator, BorrowedMemory, OwnMemory
+from fdhw.cuda.pinned import PinnedPool
+from fdhw.cuda.queues import Queue
+from fdhw.cuda.runtime import LEGACY_STREAM, Runtime, refuse_in_capture, unattended
+from fdhw.cuda.streams import Stream
+from fdhw.cuda.transfers import PINNED_RESULTS_FROM, Transfers
+from fdhw.dtypes import as_dtype
+from fdhw.errors import DriverError, InputError, UnavailableError
+from fdhw.host import HostArray, cleaned
+from fdhw.info import DeviceInfo
+from fdhw.options import flag, integer
+from fdhw.shapes import Shape, ShapeLike, as_shape
+
+if TYPE_CHECKING:
+    import os
+
+    from numpy.typing import DTypeLike
+
+_MOST_CACHED_BYTES = 2**31
+
+
+class _Choice(threading.local):
+    queue: Queue | None = None  # set by Stream.current
+
+
+class Device(core.Device):
+    """An NVIDIA GPU. It works from any thread, and leaves the current device as it was."""
+
+    kind = "cuda"
+
+    _array_type = CudaArray
+    _is_implicit = False  # opened by asarray, and closed when its last array is dropped
+
+    def __init__(
+        self,
+        index: int = 0,
+        *,
+        library: str | os.PathLike[str] | None = None,
+        cache_limit: int | None = None,
+    ) -> None:
+        """Open GPU ``index``. ``cache_limit`` bounds the freed bytes that are kept for reuse."""
+        index = integer("index", index)
+        if cache_limit is not None:
+            cache_limit = integer("cache_limit", cache_limit)
+        cudart = runtime.load(library)
+        self.library = cudart.library
+        self._gpu = gpu = cudart.gpu(index)
+        name, memory, self.compute_capability = _properties(cudart, index)
+        if cache_limit is None:
+            cache_limit = min(memory // 4, _MOST_CACHED_BYTES)
+        self._allocator = Allocator(gpu, cache_limit)
+        self._pool = PinnedPool(gpu)
+        self._transfers = Transfers(gpu, self._pool)
+        self._choice = _Choice()
+        self._queues: list[Queue] = []
+        self._stream: Any = lambda: None  # weak, so that dropping the device frees it at once
+        super().__init__(index, name, memory, space=gpu)
+        try:
+            with gpu.current():
+                self._queue = Queue(gpu, blocking=True)
+                self._queues.append(self._queue)
+        except BaseException:
+            unattended(self.close)
+            raise
+        gpu.devices[id(self)] = weakref.ref(self)
+
+    @property
+    def stream(self) -> Stream:
+        """Where arrays' methods run by default. CUDA orders it with the default stream."""
+        stream: Stream | None = self._stream()
+        if stream is None or stream.closed:
+            stream = Stream(self, self._queue)
+            self._stream = weakref.ref(stream)
+        return stream
+
+    @property
+    def free_memory(self) -> int:
+        """The bytes that the GPU has free now. What the cache holds counts as used."""
+        self._check_open()
+        cudart = self._gpu.runtime
+        with self._gpu.current():
+            return int(cudart.get("cudaMemGetInfo", "size_t", cudart.ffi.new("size_t *")))
+
+    @property
+    def cached_bytes(self) -> int:
+        """The freed device bytes that are kept for reuse."""
+        return self._allocator.cache.idle_bytes
+
+    def current(self) -> AbstractContextManager[None]:
+        """Make this the thread's current GPU for a block, for another library's calls."""
+        self._check_open()
+        return self._gpu.current()
+
+    def synchronize(self) -> None:
+        """Wait for all work on this GPU, on every stream."""
+        self._hold()
+        try:
+            self._gpu.synchronize()
+            with self._gpu.current():
+                self._queue.let_go()
+        finally:
+            self._drop()
+
+    def empty(self, shape: ShapeLike, dtype: DTypeLike) -> CudaArray:
+        """Allocate an array and leave it uninitialised."""
+        return self._empty(as_shape(shape), as_dtype(dtype), self._current_queue())
+
+    def upload(self, array: Any) -> CudaArray:
+        """Return a copy of ``array`` on this device. The original may be reused at once."""
+        result: Any
+        if type(array) is not np.ndarray or not array.size:
+            result = super().upload(array)
+        else:  # the tuned path skips checks that a new array cannot fail
+            result = self._empty(
+                as_shape(array.shape), as_dtype(array.dtype), self._current_queue()
+            )
+            result._memory._hold()
+            try:
+                self._write(result, cleaned(array, result._dtype))
+            except BaseException:
+                result.close()
+                raise
+            finally:
+                result._memory._drop()
+        uploaded: CudaArray = result
+        return uploaded
+
+    def pinned(self, shape: ShapeLike, dtype: DTypeLike) -> HostArray:
+        """Return an uninitialised numpy array that copies at the link's full speed.
+
+        It stays valid, as an ordinary array, after the device is closed.
+        """
+        shape, dtype = as_shape(shape), as_dtype(dtype)
+        self._hold()
+        try:
+            return self._pool.array(shape, dtype, self._checked_size(shape, dtype))
+        finally:
+            self._drop()
+
+    def buffer(self, dtype: DTypeLike, size: ShapeLike = 0, *, pinned: bool = False) -> Buffer:
+        """Make a resizable buffer of ``size`` elements, on the device or in pinned memory."""
+        return Buffer(self, dtype, size, self._pinned if flag("pinned", pinned) else self.empty)
+
+    def wrap(
+        self, ptr: int, shape: ShapeLike, dtype: DTypeLike, *, owner: object = None
+    ) -> DeviceArray:
+        """Describe someone else's device or pinned memory. It is never freed here.
+
+        ``owner`` is kept alive. Work that is pending there must be on the default stream, on
+        ``stream``, or over.
+        """
+        array = super().wrap(ptr, shape, dtype, owner=owner)
+        if isinstance(array._memory, PinnedMemory):
+            return PinnedArray(self, array._memory, array.shape, array.dtype)
+        return array
+
+    def empty_cache(self) -> None:
+        """Give back the device memory, pinned memory and threads that are kept for reuse."""
+        refuse_in_capture("empty the cache")
+        self._hold()
+        try:
+            shrink_pinned = self._pool.cache.shrink
+            self._gpu.release(self._allocator.cache.shrink, self._transfers.shrink, shrink_pinned)
+        finally:
+            self._drop()
+
+    def close(self) -> None:
+        """Free this and what it made. An exported array's memory goes when its consumer is done."""
+        if self._closed:
+            return
+        try:
+            super().close()
+        finally:
+            self._allocator.cache.close()
+
+    def _current_queue(self) -> Queue:
+        return self._choice.queue or self._queue
+
+    def _default_queue(self) -> Queue:
+        """Return CUDA's legacy default stream, which torch and CuPy use unless told otherwise."""
+        with self._queue.lock:
+            if len(self._queues) == 1:
+                with self._gpu.current():
+                    self._queues.append(Queue(self._gpu, LEGACY_STREAM))
+        return self._queues[1]
+
+    def _checked_stream(self, stream: Any) -> Stream:
+        if stream is None:
+            return Stream(self, self._current_queue())
+        if not isinstance(stream, Stream):
+            raise InputError(f"expected an fdhw.cuda.Stream, not {stream!r}")
+        stream._check_on(self)
+        return stream
+
+    def _empty(self, shape: Shape, dtype: np.dtype[Any], queue: Queue) -> CudaArray:
+        nbytes = self._checked_size(shape, dtype)
+        self._hold()
+        try:
+            return CudaArray(self, self._allocate(nbytes, queue), shape, dtype)
+        finally:
+            self._drop()
+
+    def _pinned(self, size: int, dtype: np.dtype[Any]) -> DeviceArray:
+        data = self.pinned(size, dtype).view(np.uint8)
+        return PinnedArray(self, PinnedMemory(self, data), (size,), dtype)
+
+    def _locate(self, ptr: int, nbytes: int, *, allow_pinned: bool = False) -> bool:
+        """Refuse a range that this GPU cannot address. Returns whether it is pinned host memory."""
+        cudart, kinds = self._gpu.runtime, set()
+        for address in (ptr, ptr + nbytes - 1):
+            with self._gpu.current():
+                found = cudart.locate(cudart.ffi.cast("void *", address))
+            if found.type == cudart.lib.cudaMemoryTypeDevice and found.device != self.index:
+                raise InputError(f"{ptr:#x} is on cuda:{found.device}, which is not this {self}")
+            kinds.add(found.type)
+        pinned = kinds == {cudart.lib.cudaMemoryTypeHost}
+        if len(kinds) > 1 or not any(kinds) or (pinned and not allow_pinned):
+            raise InputError(f"the {nbytes:,} bytes at {ptr:#x} are not memory of {self}")
+        return pinned
+
+    # The core's hooks.
+
+    def _allocate(self, nbytes: int, queue: Queue | None = None) -> Memory:
+        block = self._allocator.take(nbytes, queue or self._current_queue())
+        try:
+            return OwnMemory(self, block, nbytes)
+        except BaseException:
+            self._allocator.cache.put(block)
+            raise
+
+    def _borrow(self, ptr: int, nbytes: int, owner: object) -> Memory:
+        if nbytes and self._locate(ptr, nbytes, allow_pinned=True):
+            data: Any = (ctypes.c_uint8 * nbytes).from_address(ptr)
+            data.owner = owner
+            return PinnedMemory(self, np.frombuffer(data, np.uint8))
+        memory = BorrowedMemory(self, ptr, nbytes, owner)
+        memory.usage.arrive_on(self._current_queue())
+        memory.usage.shared_with = self._default_queue()
+        return memory
+
+    def _import(self, value: Any, what: str, *, writable: bool) -> DeviceArray | None:
+        self._hold()
+        try:
+            return borrowing.borrow(self, value, what, write=writable, copy=not writable)
+        finally:
+            self._drop()
+
+    def _adopt_device_array(
+        self, value: Any, what: str, *, writable: bool
+    ) -> HostArray | DeviceArray | None:
+        array = super()._adopt_device_array(value, what, writable=writable)
+        if writable and isinstance(array, DeviceArray):
+            check_writable(array, what)
+        return array
+
+    def _new_host_array(self, shape: Shape, dtype: np.dtype[Any]) -> HostArray:
+        nbytes = math.prod(shape) * dtype.itemsize
+        if nbytes < PINNED_RESULTS_FROM:
+            return np.empty(shape, dtype)
+        return self._pool.result(shape, dtype, nbytes)
+
+    def _write(self, target: Any, source: HostArray) -> None:
+        if type(target) is PinnedArray:
+            np.copyto(target._host_view(), source)
+            return
+        memory, queue = target._memory, self._choice.queue or self._queue
+        if memory.read_only:
+            check_writable(target, "the array")
+        with self._gpu.current():
+            queue.before(memory.usage, True)
+            try:
+                pending = self._transfers.upload(queue, memory.ptr + target._offset, source, False)
+            finally:
+                queue.after(memory, True)
+            if pending and queue.graph is not None:
+                queue.keep(source)
+            elif pending:
+                queue.synchronize()
+
+    def _read(self, source: Any, target: HostArray) -> None:
+        if type(source) is PinnedArray:
+            np.copyto(target, source._host_view())
+            return
+        memory, queue = source._memory, self._choice.queue or self._queue
+        refuse_in_capture("wait for numpy(); use stream.copy() with a pinned array")
+        if memory.usage.untracked:
+            self._gpu.synchronize()
+        with self._gpu.current():
+            queue.before(memory.usage, False)
+            try:
+                self._transfers.download(queue, target, memory.ptr + source._offset)
+            finally:
+                queue.synchronize()
+
+    def _copy(self, target: Any, source: Any) -> None:
+        check_writable(target, "the array")
+        queue = self._current_queue()
+        with self._gpu.current():
+            queue.before(source._memory.usage, False)
+            queue.before(target._memory.usage, True)
+            self._transfers.copy(queue, target.ptr, source.ptr, target.nbytes)
+            queue.after(source._memory, False)
+            queue.after(target._memory, True)
+
+    def _fill(self, target: Any, pattern: bytes) -> None:
+        if type(target) is PinnedArray:
+            np.copyto(target._host_view(), np.frombuffer(pattern, target.dtype)[0])
+            return
+        check_writable(target, "the array")
+        memory, queue = target._memory, self._current_queue()
+        with self._gpu.current():
+            queue.before(memory.usage, True)
+            try:
+                self._transfers.fill(queue, target.ptr, target.nbytes, pattern)
+            finally:
+                queue.after(memory, True)
+
+    def _release(self) -> None:
+        self._gpu.devices.pop(id(self), None)
+        self._gpu.release(
+            *(queue.release for queue in self._queues),
+            self._transfers.shrink,
+            self._allocator.cache.close,
+            self._pool.release,
+        )
+
+
+def devices() -> list[DeviceInfo]:
+    """Return the GPUs that can be used; none where CUDA is missing."""
+    try:
+        cudart = runtime.load()
+        return [DeviceInfo("cuda", i, *_properties(cudart, i)[:2]) for i in range(cudart.count())]
+    except (UnavailableError, DriverError):
+        return []
+
+
+def asarray(array: Any, *, device: Device | None = None) -> CudaArray:
+    """Borrow another library's GPU array, with no copy. It is kept alive while it is in use.
+
+    Without ``device``, one is opened that lasts as long as the arrays on it.
+    """
+    what = "the array"
+    if not isinstance(device, Device | None):
+        raise InputError(f"device must be an fdhw.cuda.Device, not {device!r}")
+    if isinstance(array, CudaArray):
+        (device or array._device)._adopt_device_array(array, what, writable=False)
+        return array
+    if device is None:
+        cudart = runtime.load()
+        if (index := borrowing.gpu_index(array, cudart, what)) is not None:
+            device = _implicit_device(cudart, index)
+    borrowed = None
+    if device is not None:
+        device._check_open()
+        borrowed = borrowing.borrow(device, array, what, write=False, copy=False)
+    if borrowed is None:
+        raise InputError(
+            f"this {type(array).__name__} offers neither DLPack nor __cuda_array_interface__ on a "
+            "GPU, so it cannot be borrowed; Device.upload copies a host array"
+        )
+    borrowed._memory.usage.shared_with = borrowed._device._default_queue()
+    return borrowed
+
+
+def _implicit_device(cudart: Runtime, index: int) -> Device:
+    for device in cudart.gpu(index).open_devices():
+        if device._is_implicit:
+            return device
+    device = Device(index)
+    device._is_implicit = True
+    return device
+
+
+def _properties(cudart: Runtime, index: int) -> tuple[str, int, tuple[int, int]]:
+    """Return a GPU's name, memory and compute capability. This creates no context on it."""
+    found = cudart.get("cudaGetDeviceProperties", "struct cudaDeviceProp", index)
+    name = cudart.ffi.string(found.name).decode(errors="replace")
+    return name, found.totalGlobalMem, (found.major, found.minor)

@@ -1,0 +1,146 @@
+"""Device memory: our own, reused in stream order, and other libraries'."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from fdhw.arrays import Memory
+from fdhw.cuda.cache import BlockCache, size_class
+from fdhw.cuda.queues import Queue, Usage
+from fdhw.cuda.runtime import Gpu, this_thread
+from fdhw.errors import DriverError, OutOfMemoryError
+
+if TYPE_CHECKING:
+    from fdhw.cuda.device import Device
+
+_ALIGNMENT = 256
+
+
+class Block:
+    """One ``cudaMalloc``. The work that is pending on it passes to its next user."""
+
+    __slots__ = ("ptr", "size", "usage")
+
+    def __init__(self, ptr: int, size: int) -> None:
+        self.ptr = ptr
+        self.size = size
+        self.usage = Usage()
+
+
+class CudaMemory(Memory):
+    """Device bytes, and the work that is pending on them."""
+
+    usage: Usage
+    read_only = False
+
+
+class OwnMemory(CudaMemory):
+    """A block that goes back to the cache."""
+
+    def __init__(self, device: Device, block: Block, nbytes: int) -> None:
+        self.usage = block.usage
+        self._block = block
+        self._cache = device._allocator.cache
+        super().__init__(device, block.ptr, nbytes)
+
+    def _release(self) -> None:
+        if self._block.size:
+            self._cache.put(self._block)
+
+
+class BorrowedMemory(CudaMemory):
+    """Someone else's bytes. Their owner lives until our work on them has finished."""
+
+    def __init__(self, device: Device, ptr: int, nbytes: int, owner: object) -> None:
+        self.usage = Usage()
+        self._home = device._queue
+        super().__init__(device, ptr, nbytes, owner)
+
+    def _release(self) -> None:
+        owner, self.owner = self.owner, None
+        if busy := self.usage.busy_queues(only_ours=True):
+            self._home.gpu.release(partial(self._hand_back, busy, owner))
+
+    def _hand_back(self, busy: set[Queue], owner: object) -> None:
+        """Order our work before the default stream, where the owner most likely goes on."""
+        home = self._home
+        with home.gpu.capture_lock if home.graph is not None else home.lock:
+            try:
+                for queue in busy:
+                    queue.precede(home.native)
+            except DriverError:
+                home.gpu.synchronize()
+                raise
+            if owner is not None:
+                home.keep(owner)
+
+
+class Allocator:
+    """Gives out blocks of one GPU's memory."""
+
+    def __init__(self, gpu: Gpu, cache_limit: int) -> None:
+        self._gpu = gpu
+        self.cache: BlockCache[Block] = BlockCache(cache_limit, partial(_free, gpu))
+
+    def take(self, nbytes: int, queue: Queue) -> Block:
+        """Return a block on which ``queue`` may start work at once."""
+        if not nbytes:
+            return Block(0, 0)
+        size = size_class(nbytes, _ALIGNMENT)
+        if this_thread.postponed is not None:  # a capture cannot wait for an earlier user
+            return self._allocate(size)
+        block = self.cache.take(size, lambda block: block.usage.busy_queues() <= {queue})
+        if block is None:
+            return self._allocate_or_make_room(size, nbytes)
+        usage = block.usage
+        try:
+            if usage.untracked:
+                self._gpu.synchronize()
+                block.usage = Usage()
+            elif usage.shared_with is not None or any(m.queue is not queue for m in usage.marks):
+                with self._gpu.current():
+                    queue.before(usage, True)
+                queue.after(block, True)
+                usage.shared_with = None
+        except BaseException:
+            self.cache.put(block)
+            raise
+        return block
+
+    def _allocate_or_make_room(self, size: int, nbytes: int) -> Block:
+        try:
+            return self._allocate(size)
+        except OutOfMemoryError:
+            for device in self._gpu.open_devices():
+                device._allocator.cache.shrink()
+        try:
+            return self._allocate(size)
+        except OutOfMemoryError:
+            if size == nbytes:
+                raise
+        return self._allocate(nbytes)
+
+    def _allocate(self, size: int) -> Block:
+        runtime = self._gpu.runtime
+        pointer = runtime.ffi.new("void **")
+        block = None
+        try:
+            with self._gpu.allocating():
+                if status := runtime.lib.cudaMalloc(pointer, size):
+                    detail = f"cuda:{self._gpu.index} could not give {size:,} bytes"
+                    raise runtime.error("cudaMalloc", status, detail)
+                block = Block(runtime.address(pointer[0]), size)
+        except BaseException:
+            if block is not None:
+                _free(self._gpu, [block])
+            raise
+        return block
+
+
+def _free(gpu: Gpu, blocks: list[Block]) -> None:
+    """Free blocks. ``cudaFree`` itself waits for the work that is pending on the GPU."""
+    runtime = gpu.runtime
+    pointers: list[Any] = [runtime.ffi.cast("void *", block.ptr) for block in blocks]
+    if pointers:
+        gpu.release(*(partial(runtime.call, "cudaFree", pointer) for pointer in pointers))

@@ -1,0 +1,209 @@
+"""Native streams, and the order between the work that several of them do on one memory.
+
+Work leaves a mark on the memory that it touches. Work on another stream first follows the marks
+that conflict with it. So a program that stays on one stream records no event at all.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import threading
+from collections import deque
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from fdhw.cuda.runtime import Gpu, refuse_in_capture, this_thread, unattended
+
+if TYPE_CHECKING:
+    from fdhw.cuda.graphs import Graph
+
+_next_ticket = itertools.count(1).__next__
+
+
+class Mark:
+    """One enqueued read or write. ``followers`` are the queues that are ordered after it."""
+
+    __slots__ = ("followers", "is_ours", "queue", "ticket", "wrote")
+
+    def __init__(self, queue: Queue, wrote: bool, is_ours: bool = True) -> None:
+        self.queue = queue
+        self.is_ours = is_ours
+        self.wrote = wrote
+        self.ticket = _next_ticket()
+        self.followers: tuple[Queue, ...] = ()
+
+
+class Usage:
+    """The work that may be pending on one run of device memory."""
+
+    __slots__ = ("marks", "shared_with", "untracked")
+
+    def __init__(self) -> None:
+        self.marks: set[Mark] = set()
+        # Another library can reach the memory: from this queue, or from streams that are unknown.
+        self.shared_with: Queue | None = None
+        self.untracked = False
+
+    def arrive_on(self, queue: Queue) -> None:
+        """Note that the memory's producer has ordered ``queue`` after its own work."""
+        self.marks.add(Mark(queue, True, is_ours=False))
+
+    def busy_queues(self, *, only_ours: bool = False) -> set[Queue]:
+        """Return the queues that have not been waited for since they touched the memory."""
+        return {
+            mark.queue
+            for mark in tuple(self.marks)
+            if mark.ticket > mark.queue.done and (mark.is_ours or not only_ours)
+        }
+
+
+class Queue:
+    """A native stream. Its GPU must be current for every call."""
+
+    def __init__(self, gpu: Gpu, handle: int | None = None, *, blocking: bool = False) -> None:
+        """Borrow ``handle``, or create a stream: if ``blocking``, in order with the default one."""
+        self.gpu = gpu
+        self.runtime = runtime = gpu.runtime
+        self.done: float = 0  # work with an earlier ticket has finished
+        self.graph: Graph | None = None  # what is being captured
+        # Keeps other threads' events off a stream that starts capturing or is being destroyed.
+        self.lock = threading.RLock()
+        self._owned = handle is None
+        self._kept: deque[tuple[int, Any, object]] = deque()
+        self._spare_events: list[Any] = []
+        self._tail = new_event(gpu)
+        try:
+            if handle is None:
+                flags = 0 if blocking else runtime.lib.cudaStreamNonBlocking
+                self.native = runtime.get("cudaStreamCreateWithFlags", "cudaStream_t", flags)
+            else:
+                self.native = runtime.ffi.cast("cudaStream_t", handle)
+                # This fails for a stream of another GPU.
+                runtime.call("cudaEventRecord", self._tail, self.native)
+        except BaseException:
+            unattended(lambda: runtime.call("cudaEventDestroy", self._tail))
+            raise
+        self.handle = runtime.address(self.native)
+
+    def before(self, usage: Usage, write: bool) -> None:
+        """Order the work that comes next after whatever conflicts with it."""
+        if self.graph is not None:
+            return  # each launch does it
+        if usage.shared_with is not None:
+            usage.shared_with.precede(self.native)
+        for mark in tuple(usage.marks):
+            queue = mark.queue
+            if (
+                queue is not self
+                and mark.ticket > queue.done
+                and (write or mark.wrote)
+                and self not in mark.followers
+            ):
+                refuse_in_capture("use a stream other than the captured one")
+                queue.precede(self.native)
+                mark.followers += (self,)
+
+    def after(self, memory: Any, write: bool) -> None:
+        """Note that work on ``memory`` has just been enqueued."""
+        if self.graph is not None:
+            self.graph._touch(memory, write)
+            return
+        marks = memory.usage.marks
+        older = tuple(marks)
+        marks.add(Mark(self, write))
+        for mark in older:
+            if mark.ticket < mark.queue.done or (
+                (write or not mark.wrote)
+                if mark.queue is self
+                else write and self in mark.followers
+            ):
+                marks.discard(mark)
+
+    def precede(self, stream: Any) -> None:
+        """Make a native stream wait for the work that is here now."""
+        with self.lock:
+            if self.done != math.inf and stream != self.native:
+                self.record_tail()
+                self.runtime.call("cudaStreamWaitEvent", stream, self._tail, 0)
+
+    def record_tail(self) -> None:
+        """Record where the work ends. During a capture, the record from before it still holds."""
+        if self.graph is None:
+            self.runtime.call("cudaEventRecord", self._tail, self.native)
+
+    def synchronize(self) -> None:
+        """Wait for the work that is here now. The caller must keep the stream from closing."""
+        if this_thread.postponed is not None:
+            refuse_in_capture("wait for a stream")
+        ticket = _next_ticket()
+        if status := self.runtime.lib.cudaStreamSynchronize(self.native):
+            raise self.runtime.error("cudaStreamSynchronize", status)
+        self.done = ticket
+        if self._kept:
+            self.let_go()
+
+    def drain(self) -> None:
+        """Wait for the work that is here now, although another thread may capture or close it."""
+        with self.lock:
+            if self.done != math.inf:
+                ticket = _next_ticket() if self.graph is None else self.done
+                self.record_tail()
+                self.runtime.call("cudaEventSynchronize", self._tail)
+                self.done = ticket
+
+    def keep(self, owner: object) -> None:
+        """Keep ``owner`` alive until the work that is here now has finished."""
+        if self.graph is not None:
+            self.graph._owners_of_memory.append(owner)
+            return
+        try:
+            try:
+                event = self._spare_events.pop()
+            except IndexError:
+                event = new_event(self.gpu)
+            try:
+                self.runtime.call("cudaEventRecord", event, self.native)
+            except BaseException:
+                self._spare_events.append(event)
+                raise
+        except BaseException:
+            unattended(self.synchronize)
+            raise
+        self._kept.append((_next_ticket(), event, owner))
+        self.let_go()
+
+    def let_go(self) -> None:
+        """Drop what ``keep`` holds for work that has finished."""
+        if this_thread.postponed is not None:
+            return
+        finished = []  # their finalizers run on return, outside the lock
+        with self.lock:
+            while self._kept:
+                ticket, event, _ = entry = self._kept[0]
+                if ticket > self.done and not self.runtime.is_done("cudaEventQuery", event):
+                    break
+                if self._kept and self._kept[0] is entry:  # unless a finalizer got here first
+                    finished.append(self._kept.popleft())
+                    self._spare_events.append(event)
+
+    def release(self) -> None:
+        """Wait, then free the native side."""
+        self.gpu.release(self.synchronize, self._destroy)
+
+    def _destroy(self) -> None:
+        with self.lock:
+            self.done = math.inf
+        self.let_go()
+        call = self.runtime.call
+        steps = [partial(call, "cudaEventDestroy", e) for e in (self._tail, *self._spare_events)]
+        if self._owned:
+            steps.append(partial(call, "cudaStreamDestroy", self.native))
+        self.gpu.release(*steps)
+
+
+def new_event(gpu: Gpu) -> Any:
+    """Return a native event of the cheap kind, which keeps no time."""
+    runtime = gpu.runtime
+    flags = runtime.lib.cudaEventDisableTiming
+    return runtime.get("cudaEventCreateWithFlags", "cudaEvent_t", flags)

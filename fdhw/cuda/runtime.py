@@ -1,0 +1,265 @@
+"""Load libcudart, check its calls, and keep what a process knows about each of its GPUs."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from fdhw import libraries
+from fdhw.errors import DriverError, InputError, OutOfMemoryError, UnavailableError
+from fdhw.libraries import Library
+
+if TYPE_CHECKING:
+    from fdhw.cuda.device import Device
+
+logger = logging.getLogger("fdhw")
+
+LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
+
+_SUPPORTED_VERSIONS = (12, 13)
+_HOW_TO_INSTALL = "install fdhw's 'cuda' extra, or name libcudart's file in FDHW_CUDART"
+_NOTHING_TO_DO = nullcontext()
+
+
+class _ThreadState(threading.local):
+    # While this thread captures a graph: the frees that must wait for the capture's end.
+    postponed: list[Callable[[], object]] | None = None
+
+
+this_thread = _ThreadState()
+
+
+class Runtime:
+    """One libcudart that has a driver and at least one GPU."""
+
+    def __init__(self, library: Library) -> None:
+        library.require("CUDA runtime", "cudaRuntimeGetVersion")
+        self.library = library
+        self.lib, self.ffi = library.lib, library.ffi
+        self._gpus: dict[int, Gpu] = {}
+        major = self.get("cudaRuntimeGetVersion", "int") // 1000
+        if major not in _SUPPORTED_VERSIONS:
+            raise UnavailableError(
+                f"{library.path} is CUDA {major}, and fdhw needs 12 or 13: {_HOW_TO_INSTALL}"
+            )
+        library.require("CUDA runtime", *(name for name in dir(self.lib) if name[:4] == "cuda"))
+
+    def call(self, function: str, *arguments: Any) -> None:
+        """Call a function that returns a status, and raise if it fails."""
+        if status := getattr(self.lib, function)(*arguments):
+            raise self.error(function, status)
+
+    def get(self, function: str, ctype: str, *arguments: Any) -> Any:
+        """Call a function whose first parameter receives a ``ctype``, and return that."""
+        result = self.ffi.new(f"{ctype} *")
+        self.call(function, result, *arguments)
+        return result[0]
+
+    def is_done(self, function: str, handle: Any) -> bool:
+        """Query a stream or an event."""
+        status = getattr(self.lib, function)(handle)
+        if status not in (self.lib.cudaSuccess, self.lib.cudaErrorNotReady):
+            raise self.error(function, status)
+        if status and self.lib.cudaPeekAtLastError() == status:
+            self.lib.cudaGetLastError()
+        return not status
+
+    def error(self, function: str, status: int, detail: str = "") -> DriverError:
+        """Return the exception for a failed call, and clear the error that it left behind."""
+        lib, string = self.lib, self.ffi.string
+        lib.cudaGetLastError()
+        kind = OutOfMemoryError if status == lib.cudaErrorMemoryAllocation else DriverError
+        name = string(lib.cudaGetErrorName(status)).decode()
+        detail = detail or string(lib.cudaGetErrorString(status)).decode()
+        return kind(function, status, name, detail)
+
+    def address(self, pointer: Any) -> int:
+        """Return a CFFI pointer as a number."""
+        return int(self.ffi.cast("uintptr_t", pointer))
+
+    def locate(self, pointer: Any) -> Any:
+        """Return what CUDA knows of a CFFI pointer: its ``type`` and its ``device``."""
+        attributes = self.ffi.new("struct cudaPointerAttributes *")
+        if status := self.lib.cudaPointerGetAttributes(attributes, pointer):
+            raise self.error("cudaPointerGetAttributes", status)
+        return attributes
+
+    def count(self) -> int:
+        """Return the number of GPUs, or raise ``UnavailableError`` with why there is none."""
+        try:
+            count: int = self.get("cudaGetDeviceCount", "int")
+        except DriverError as error:
+            advice = {
+                self.lib.cudaErrorInsufficientDriver: "install an NVIDIA driver as new as it",
+                self.lib.cudaErrorInitializationError: "a forked child cannot use CUDA",
+            }.get(error.code, "check nvidia-smi and CUDA_VISIBLE_DEVICES")
+            raise UnavailableError(
+                f"{self.library.path} finds no usable GPU ({error}); {advice}"
+            ) from error
+        return count
+
+    def gpu(self, index: int) -> Gpu:
+        """Return the state that all ``Device`` objects for one GPU share."""
+        count = self.count()
+        if index >= count:
+            raise UnavailableError(f"there is no cuda device {index}: CUDA finds {count}")
+        gpu = self._gpus.setdefault(index, Gpu(self, index))
+        gpu.is_alone = count == 1
+        return gpu
+
+
+class Gpu:
+    """One GPU of one runtime. It owns nothing native."""
+
+    def __init__(self, runtime: Runtime, index: int) -> None:
+        self.runtime = runtime
+        self.index = index
+        self.is_alone = False
+        self.devices: dict[int, weakref.ref[Device]] = {}
+        # Waiting for the whole GPU would invalidate a capture on any thread, so they take turns.
+        self.capture_lock = threading.RLock()
+        self._pid = os.getpid()
+
+    def current(self) -> AbstractContextManager[None]:
+        """Make this the thread's current GPU for a block."""
+        return _NOTHING_TO_DO if self.is_alone else self._switched()
+
+    def synchronize(self) -> None:
+        """Wait for all work on this GPU, other libraries' too."""
+        refuse_in_capture("wait for the device")
+        with self.capture_lock, self.current():
+            self.runtime.call("cudaDeviceSynchronize")
+
+    def open_devices(self) -> list[Device]:
+        """Return the ``Device`` objects that are open on this GPU."""
+        found = [reference() for reference in self.devices.copy().values()]
+        return [device for device in found if device is not None and not device.closed]
+
+    def release(self, *steps: Callable[[], object]) -> None:
+        """Run every one of ``steps``, which wait for or free something, even if some fail.
+
+        The garbage collector may ask in the middle of a capture, which they would invalidate.
+        """
+        if self._pid != os.getpid():
+            return
+        if this_thread.postponed is not None:
+            this_thread.postponed.append(lambda: self.release(*steps))
+            return
+        pending = list(steps)
+        try:
+            with self.current():
+                _run_all(pending)
+        finally:
+            if pending:  # the switch of device failed, and handles can be freed without it
+                _run_all(pending)
+
+    @contextmanager
+    def allocating(self) -> Iterator[None]:
+        """Make this GPU current, and let the thread allocate even though it is capturing."""
+        runtime = self.runtime
+        with self.current():
+            if this_thread.postponed is None:
+                yield
+                return
+            relaxed = runtime.lib.cudaStreamCaptureModeRelaxed
+            mode = runtime.ffi.new("enum cudaStreamCaptureMode *", relaxed)
+            runtime.call("cudaThreadExchangeStreamCaptureMode", mode)
+            try:
+                yield
+            finally:
+                runtime.call("cudaThreadExchangeStreamCaptureMode", mode)
+
+    @contextmanager
+    def _switched(self) -> Iterator[None]:
+        runtime = self.runtime
+        previous = runtime.get("cudaGetDevice", "int")
+        if previous == self.index:
+            yield
+            return
+        runtime.call("cudaSetDevice", self.index)
+        try:
+            yield
+        finally:
+            runtime.call("cudaSetDevice", previous)
+
+
+def refuse_in_capture(action: str) -> None:
+    """Raise if this thread is capturing a graph, before CUDA invalidates it."""
+    if this_thread.postponed is not None:
+        raise InputError(f"cannot {action} while capturing a graph")
+
+
+def unattended(step: Callable[[], object]) -> None:
+    """Run a clean-up whose failure has no caller to go to, or would hide another."""
+    try:
+        step()
+    except DriverError:
+        logger.warning("a CUDA clean-up failed", exc_info=True)
+
+
+def _run_all(steps: list[Callable[[], object]]) -> None:
+    failure = None
+    while steps:
+        try:
+            steps.pop(0)()
+        except DriverError as error:
+            failure = failure or error
+    if failure is not None:
+        raise failure
+
+
+_runtimes: weakref.WeakValueDictionary[Library, Runtime] = weakref.WeakValueDictionary()
+_runtimes_lock = threading.RLock()
+
+
+def load(library: Any = None) -> Runtime:
+    """Return the runtime that a ``library=`` option, the environment or the system chooses."""
+    chosen = libraries.chosen_path(library, "FDHW_CUDART")
+    with _runtimes_lock:
+        opened = libraries.substitute_for("cuda")
+        if opened is None and chosen is None:
+            opened = _open(_find())
+        elif opened is None and chosen is not None:
+            try:
+                opened = _open(os.path.realpath(chosen[0]))
+            except UnavailableError as error:
+                raise UnavailableError(f"the libcudart from {chosen[1]}: {error}") from None
+        runtime = _runtimes.get(opened)
+        if runtime is None:
+            runtime = _runtimes[opened] = Runtime(opened)
+        return runtime
+
+
+@cache
+def _open(path: str) -> Library:
+    return libraries.open_library(libraries.declarations("cudart"), path)
+
+
+@cache
+def _find() -> str:
+    """Return the path of the libcudart that the process has loaded, or else of an installed one."""
+    try:
+        from cuda.pathfinder import load_nvidia_dynamic_lib
+    except ImportError:
+        raise UnavailableError(f"cuda-pathfinder is missing: {_HOW_TO_INSTALL}") from None
+    try:
+        path: str = os.path.realpath(load_nvidia_dynamic_lib("cudart").abs_path)
+    except (RuntimeError, OSError) as error:
+        raise UnavailableError(f"libcudart was not found: {_HOW_TO_INSTALL}. {error}") from None
+    return path
+
+
+def _start_afresh() -> None:
+    global _runtimes_lock
+    _runtimes_lock = threading.RLock()
+    _runtimes.clear()
+    this_thread.postponed = None
+
+
+os.register_at_fork(after_in_child=_start_afresh)

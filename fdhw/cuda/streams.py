@@ -1,0 +1,327 @@
+"""Streams and events."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from fdhw.arrays import DeviceArray, as_writable_array
+from fdhw.cuda.arrays import CudaArray
+from fdhw.cuda.graphs import Graph
+from fdhw.cuda.handles import handle_of
+from fdhw.cuda.queues import Queue
+from fdhw.cuda.runtime import refuse_in_capture
+from fdhw.dtypes import as_dtype
+from fdhw.errors import DriverError, InputError
+from fdhw.host import HostArray, cleaned
+from fdhw.options import flag
+from fdhw.resources import Resource
+from fdhw.shapes import ShapeLike, as_shape
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+    from fdhw.cuda.device import Device
+
+
+class Stream(Resource):
+    """A queue of work on a GPU. Closing it waits for that work."""
+
+    _noun = "stream"
+
+    def __init__(self, device: Device, borrow: Any = None) -> None:
+        """Create a stream, or ``borrow`` a raw handle or one of fdhw, torch, CuPy or cuda.core.
+
+        A borrowed stream is kept alive and never destroyed. A raw handle must outlive this object.
+        """
+        self.device = _checked_device(device)
+        self._lender = borrow
+        self._transfers = device._transfers
+        with _holding(device):
+            if isinstance(borrow, Stream):
+                borrow._check_on(device)
+                borrow._hold()
+                self._queue: Queue = borrow._queue
+            elif isinstance(borrow, Queue):
+                self._queue = borrow
+            else:
+                handle = None if borrow is None else handle_of(borrow)
+                self._queue = _open_queue(device, handle)
+            super().__init__(device)
+
+    @property
+    def handle(self) -> int:
+        """The ``cudaStream_t``, as a number."""
+        self._check_open()
+        return self._queue.handle
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+    def synchronize(self) -> None:
+        """Wait until this stream's work has finished."""
+        self._hold()
+        try:
+            with self._queue.gpu.current():
+                self._queue.synchronize()
+        finally:
+            self._drop()
+
+    def query(self) -> bool:
+        """Tell, without waiting, whether this stream's work has finished."""
+        refuse_in_capture("query a stream")
+        with _holding(self):
+            return self._queue.runtime.is_done("cudaStreamQuery", self._queue.native)
+
+    def record(self, event: Event | None = None) -> Event:
+        """Record ``event``, or a new one, after the work that is here now."""
+        if not isinstance(event, Event | None):
+            raise InputError(f"expected an Event, not {event!r}")
+        event = Event(self.device) if event is None else event
+        event.record(self)
+        return event
+
+    def wait(self, other: Event | Stream) -> None:
+        """Make later work here wait for an event, or for what another stream has now."""
+        if not isinstance(other, Event | Stream):
+            raise InputError(f"a stream waits for an Event or a Stream, not {other!r}")
+        if other.device._gpu.runtime is not self._queue.runtime:
+            raise InputError(f"that {other._noun} belongs to another CUDA library")
+        if isinstance(other, Stream):
+            with other.record() as event:
+                return self.wait(event)
+        with _holding(other), _holding(self):
+            self._queue.runtime.call("cudaStreamWaitEvent", self._queue.native, other._native, 0)
+
+    def empty(self, shape: ShapeLike, dtype: DTypeLike) -> CudaArray:
+        """Like ``Device.empty``, for an array whose first use is on this stream."""
+        self._hold()
+        try:
+            return self.device._empty(as_shape(shape), as_dtype(dtype), self._queue)
+        finally:
+            self._drop()
+
+    def copy(self, target: Any, source: Any) -> None:
+        """Enqueue a copy to, from or on the device.
+
+        A pinned host array is read or written later, so leave it alone until this stream has been
+        waited for. With a pageable one, its part of the copy is over on return.
+        """
+        device, queue = self.device, self._queue
+        with self.current():
+            source = device._adopt(source, "the source")
+            found = device._adopt_device_array(target, "the target", writable=True)
+            target = as_writable_array(target, "the target") if found is None else found
+            if isinstance(target, DeviceArray) and isinstance(source, DeviceArray):
+                target.copy_from(source)
+            elif isinstance(target, DeviceArray):
+                target._check_matches(source, "the source")
+                clean = cleaned(source, target.dtype)
+                with self.using(writes=[target]):
+                    if clean.size and self._transfers.upload(queue, target.ptr, clean, False):
+                        queue.keep(clean)
+            elif not isinstance(source, DeviceArray):
+                raise InputError("the source or the target must be on the device")
+            elif target.flags.carray and target.dtype.isnative:
+                source._check_matches(target, "the target")
+                with self.using(reads=[source]):
+                    self._download(target, source.ptr)
+                    queue.keep(target)
+            else:
+                source.numpy(out=target)
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Run this thread's ``upload``, ``copy_from``, ``fill`` and ``numpy`` here, for a block."""
+        choice = self.device._choice
+        with _holding(self):
+            previous, choice.queue = choice.queue, self._queue
+            try:
+                yield
+            finally:
+                choice.queue = previous
+
+    @contextmanager
+    def using(
+        self, reads: Sequence[DeviceArray] = (), writes: Sequence[DeviceArray] = ()
+    ) -> Iterator[None]:
+        """Declare the arrays that a block's own kernels or raw calls on this stream touch.
+
+        That work then runs after what is pending on them, and before whatever uses them next.
+        """
+        reads, writes = self._listed(reads, False), self._listed(writes, True)
+        held = []
+        with _holding(self):
+            try:
+                for array in (*reads, *writes):
+                    array._memory._hold()
+                    held.append(array._memory)
+                self._before(reads, writes)
+                try:
+                    yield
+                finally:
+                    self._after(reads, writes)
+            finally:
+                for memory in held:
+                    memory._drop()
+
+    @contextmanager
+    def capture(self) -> Iterator[Graph]:
+        """Record the block's work on this stream as a graph, instead of running it."""
+        with self.current():
+            graph = Graph(self)
+            with graph._capturing():
+                yield graph
+
+    # For backends. The device is current, and nothing is checked.
+
+    def _before(self, reads: Sequence[Any], writes: Sequence[Any]) -> None:
+        """Order the work that comes next after whatever is pending on these device arrays."""
+        before = self._queue.before
+        for array in reads:
+            before(array._memory.usage, False)
+        for array in writes:
+            before(array._memory.usage, True)
+
+    def _after(self, reads: Sequence[Any], writes: Sequence[Any]) -> None:
+        """Note that work on these device arrays has just been enqueued, even if only in part."""
+        after = self._queue.after
+        for array in reads:
+            after(array._memory, False)
+        for array in writes:
+            after(array._memory, True)
+
+    def _upload(self, ptr: int, source: HostArray, *, waits_later: bool = False) -> None:
+        """Enqueue a copy of a contiguous array, which may be reused on return.
+
+        With ``waits_later``, the caller instead leaves it alone until it has waited for the
+        stream, on failure too. That is faster. During a capture it must be pinned.
+        """
+        queue = self._queue
+        pending = source.size and self._transfers.upload(queue, ptr, source, waits_later)
+        if pending and not waits_later and queue.graph is None:
+            queue.synchronize()
+
+    def _download(self, target: HostArray, ptr: int) -> None:
+        """Enqueue a copy into a contiguous array. Use or drop it only after a synchronize."""
+        if target.size:
+            self._transfers.download(self._queue, target, ptr)
+
+    def _copy(self, target: int, source: int, nbytes: int) -> None:
+        """Enqueue a copy between device addresses whose ranges do not overlap."""
+        if nbytes:
+            self._transfers.copy(self._queue, target, source, nbytes)
+
+    def _listed(self, arrays: Any, writable: bool) -> list[DeviceArray]:
+        listed: list[Any] = list(arrays) if isinstance(arrays, list | tuple) else [arrays]
+        for array in listed:
+            if not isinstance(array, CudaArray):
+                raise InputError(f"expected fdhw.cuda arrays, not {type(array).__name__}")
+            self.device._adopt_device_array(array, "an array", writable=writable)
+        return listed
+
+    def _check_on(self, device: Device) -> None:
+        if self.device._space != device._space:
+            raise InputError(f"the stream is on {self.device}, which is not this {device}")
+
+    def _release(self) -> None:
+        lender, self._lender = self._lender, None
+        queue = self._queue
+        if isinstance(lender, Stream):
+            queue.gpu.release(queue.synchronize, lender._drop)
+        elif not isinstance(lender, Queue):
+            queue.gpu.release(queue.release, lambda: lender)  # which must live until then
+
+    def __repr__(self) -> str:
+        return f"<Stream {self._queue.handle:#x} on {self.device}{', closed' * self._closed}>"
+
+
+class Event(Resource):
+    """A point in a stream's work."""
+
+    _noun = "event"
+
+    def __init__(self, device: Device, *, timing: bool = False) -> None:
+        """With ``timing``, the event also notes when it was reached, which costs a little."""
+        self.device = _checked_device(device)
+        self.timing = flag("timing", timing)
+        self._runtime = runtime = device._gpu.runtime
+        self._recorded = False
+        flags = 0 if self.timing else runtime.lib.cudaEventDisableTiming
+        with _holding(device):
+            self._native = runtime.get("cudaEventCreateWithFlags", "cudaEvent_t", flags)
+            super().__init__(device)
+
+    @property
+    def handle(self) -> int:
+        """The ``cudaEvent_t``, as a number."""
+        self._check_open()
+        return self._runtime.address(self._native)
+
+    def record(self, stream: Stream | None = None) -> None:
+        """Put this after the work that ``stream``, by default the device's, has now."""
+        stream = self.device._checked_stream(stream)
+        with _holding(self), _holding(stream):
+            self._runtime.call("cudaEventRecord", self._native, stream._queue.native)
+        self._recorded = True
+
+    def synchronize(self) -> None:
+        """Wait until the work before this has finished."""
+        refuse_in_capture("wait for an event")
+        with _holding(self):
+            self._runtime.call("cudaEventSynchronize", self._native)
+
+    def query(self) -> bool:
+        """Tell, without waiting, whether the work before this has finished."""
+        refuse_in_capture("query an event")
+        with _holding(self):
+            return self._runtime.is_done("cudaEventQuery", self._native)
+
+    def seconds_since(self, start: Event) -> float:
+        """Wait for both events, and return the time from ``start`` to this one."""
+        for event in (start, self):
+            if not (isinstance(event, Event) and event.timing and event._recorded):
+                raise InputError("both events must be made with timing=True, and be recorded")
+            if event.device._space != self.device._space:
+                raise InputError(f"the events are on {start.device} and {self.device}")
+            event.synchronize()
+        with _holding(start), _holding(self):
+            elapsed = self._runtime.get(
+                "cudaEventElapsedTime", "float", start._native, self._native
+            )
+        return float(elapsed) / 1000
+
+    def _release(self) -> None:
+        self.device._gpu.release(partial(self._runtime.call, "cudaEventDestroy", self._native))
+
+    def __repr__(self) -> str:
+        return f"<Event on {self.device}{', closed' * self._closed}>"
+
+
+def _open_queue(device: Device, handle: int | None) -> Queue:
+    try:
+        return Queue(device._gpu, handle)
+    except DriverError as error:
+        if handle is not None and error.name == "cudaErrorInvalidResourceHandle":
+            raise InputError(f"{handle:#x} is not a stream on {device}") from error
+        raise
+
+
+def _checked_device(device: Any) -> Device:
+    if not hasattr(device, "_gpu"):
+        raise InputError(f"expected an fdhw.cuda.Device, not {device!r}")
+    checked: Device = device
+    return checked
+
+
+@contextmanager
+def _holding(resource: Any) -> Iterator[None]:
+    """Keep a device, or something on it, from being released, and make its GPU current."""
+    resource._hold()
+    try:
+        with getattr(resource, "device", resource)._gpu.current():
+            yield
+    finally:
+        resource._drop()
