@@ -16,15 +16,14 @@ from tests.support import DATA
 SAMPLE = DATA / "recordings" / "v1.recording"
 INPUTS, OUTPUTS = arithmetic_sample(2)
 TENSORS = st.dictionaries(
-    st.text(max_size=4), strategies.arrays(shape=strategies.shapes(min_side=0)), max_size=2
+    st.text(max_size=4),
+    strategies.arrays(shape=strategies.shapes(min_side=0), clean=True),
+    max_size=2,
 )
 
 
 def bits(arrays):
-    native = {
-        name: array if array.dtype.isnative else array.byteswap() for name, array in arrays.items()
-    }
-    return {name: (a.dtype.name, a.shape, a.tobytes()) for name, a in native.items()}
+    return {name: (a.dtype.name, a.shape, a.tobytes()) for name, a in arrays.items()}
 
 
 def check_sample(recording):

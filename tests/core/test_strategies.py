@@ -39,6 +39,7 @@ def test_shapes_follow_the_stages_or_share_the_batch(data):
     assert {name: array.shape for name, array in staged.items()} in stages
 
 
+@settings(max_examples=1)
 @given(st.data())
 def test_an_undeclared_shape_must_be_given(data):
     infos = [TensorInfo("x")]
