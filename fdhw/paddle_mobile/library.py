@@ -32,8 +32,9 @@ class Library(libraries.Library):
 def find_library(option: object = None) -> Library:
     """Return the stub of an open block, else ``option``, the variable's or the system's library."""
     chosen = libraries.chosen_path(option, VARIABLE)
-    if (substitute := libraries.substitute_for(KIND)) is not None:
-        return open_library(substitute.path, "the substitute")
+    substitute: Library | None = libraries.substitute_for(KIND)
+    if substitute is not None:
+        return substitute
     if chosen is not None:
         return open_library(chosen[0], f"named by {chosen[1]}")
     return open_library(Path(FILE_NAME), "looked for on the system's library path")

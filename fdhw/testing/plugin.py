@@ -18,3 +18,10 @@ def stub_sophgo() -> Iterator[Stub]:
     """An open ``fdhw.testing.stub_sophgo()``. Misuse or a leak fails the test."""
     with testing.stub_sophgo() as stub:
         yield stub
+
+
+@pytest.fixture
+def stub_paddle_mobile() -> Iterator[Stub]:
+    """An open ``fdhw.testing.stub_paddle_mobile()``. Misuse or a leak fails the test."""
+    with testing.stub_paddle_mobile() as stub:
+        yield stub

@@ -1,0 +1,1 @@
+LIBRARIES = {"libfdhw_stub_paddle_mobile.so": ["-lfdhw_stub_core"]}
