@@ -91,11 +91,12 @@ def _private_stdout(verbose: bool) -> Iterator[TextIO]:
     Vendor libraries write to descriptor 1 until the process ends, so it is never put back.
     """
     with ExitStack() as stack:
-        if sys.stdout is None:  # it was closed
-            sys.stdout = open(os.devnull, "w")  # noqa: SIM115
-        elif sys.stdout is sys.__stdout__:
-            sys.stdout.flush()
-            sys.stdout = os.fdopen(os.dup(_STDOUT), "w", encoding=sys.stdout.encoding)
+        original = sys.__stdout__
+        if sys.stdout is None:
+            raise click.ClickException("standard output is closed")
+        if original is not None and sys.stdout is original:
+            original.flush()
+            sys.stdout = os.fdopen(os.dup(_STDOUT), "w", encoding=original.encoding)
             if verbose:
                 os.dup2(_STDERR, _STDOUT)
             else:

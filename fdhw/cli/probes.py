@@ -36,7 +36,7 @@ def _sophgo(name: str) -> Finding:
     try:
         library = loader.load_library()
     except UnavailableError as error:
-        was_there = "FDHW_SOPHGO_DIR" in os.environ or loader.SDK_FOLDER.exists()
+        was_there = os.environ.get("FDHW_SOPHGO_DIR") or loader.SDK_FOLDER.exists()
         return Finding(name, "broken" if was_there else "missing", detail=str(error))
     found = _devices(fdhw.sophgo.devices())
     return Finding(name, "ok", loader.sdk_version(library), str(library.path), found)
@@ -69,6 +69,17 @@ def _tensorrt(name: str) -> Finding:
     return Finding(name, "ok", found.version, _folder_of(found.name))
 
 
+def _paddle_mobile(name: str) -> Finding:
+    from fdhw.paddle_mobile import library
+
+    try:
+        path = library.find_library().path
+    except UnavailableError as error:
+        status: Status = "broken" if os.environ.get(library.VARIABLE) else "missing"
+        return Finding(name, status, detail=str(error))
+    return Finding(name, "ok", path=str(path), detail="It does not report its version.")
+
+
 def _package(module: str, advice: str, name: str) -> Finding:
     if importlib.util.find_spec(module) is None:
         return Finding(name, "missing", detail=advice)
@@ -90,6 +101,7 @@ PROBES: dict[str, Callable[[str], Finding]] = {
     "Sophgo runtime": _sophgo,
     "Sophgo simulator": _simulator,
     "TensorRT": _tensorrt,
+    "paddle-mobile": _paddle_mobile,
     "onnx": partial(
         _package, "onnx", "TensorRT's fp16 and Poros's engines need it: run 'pip install onnx'."
     ),
