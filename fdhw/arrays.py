@@ -39,6 +39,9 @@ class Memory(Resource):
     def _release(self) -> None:
         self.owner = None
 
+    def _orphaned(self) -> None:
+        self._release()
+
 
 _NO_MEMORY = Memory(None, 0, 0)
 _NO_MEMORY.close()
@@ -52,7 +55,6 @@ class DeviceArray:
 
     __slots__ = (
         "__weakref__",
-        "_binding",
         "_device",
         "_dtype",
         "_is_view",
@@ -78,7 +80,6 @@ class DeviceArray:
         self._nbytes = math.prod(shape) * dtype.itemsize
         self._offset = offset or 0
         self._is_view = offset is not None
-        self._binding: Any = None  # a driver's cached native descriptor of this array
 
     @property
     def device(self) -> Device:
@@ -201,7 +202,10 @@ class DeviceArray:
     def __getitem__(self, index: Any) -> Self:
         """Return a view of a contiguous part."""
         first, shape = shapes.select(self._shape, index)
-        return self._view(shape, self._dtype, first * self._dtype.itemsize)
+        memory, dtype = self._memory, self._dtype
+        if memory._closed:
+            raise memory._closed_error()
+        return type(self)(self._device, memory, shape, dtype, self._offset + first * dtype.itemsize)
 
     def __len__(self) -> int:
         if not self._shape:
@@ -230,9 +234,9 @@ class DeviceArray:
         state = ", closed" if self.closed else ""
         return f"<DeviceArray {self._dtype} {self._shape} on {self._device}{state}>"
 
-    def _view(self, shape: Shape, dtype: np.dtype[Any], offset: int = 0) -> Self:
+    def _view(self, shape: Shape, dtype: np.dtype[Any]) -> Self:
         self._memory._check_open()
-        return type(self)(self._device, self._memory, shape, dtype, self._offset + offset)
+        return type(self)(self._device, self._memory, shape, dtype, self._offset)
 
     def _host_view(self) -> HostArray | None:
         """Return these very bytes as a numpy array, where they are ordinary host memory."""

@@ -71,7 +71,7 @@ class Device(Resource, ABC):
         source = self._adopt(array, "the array")
         result = self.empty(source.shape, source.dtype)
         try:
-            result.copy_from(source)
+            self._initialize(result, source)
         except BaseException:
             result.close()
             raise
@@ -120,6 +120,10 @@ class Device(Resource, ABC):
     @abstractmethod
     def _fill(self, target: DeviceArray, pattern: bytes) -> None:
         """Repeat ``pattern``, the bytes of one element."""
+
+    def _initialize(self, target: DeviceArray, source: HostArray | DeviceArray) -> None:
+        """Fill an array that is new, so that no pending work can be using it."""
+        target.copy_from(source)
 
     def _borrow(self, ptr: int, nbytes: int, owner: object) -> Memory:
         return Memory(self, ptr, nbytes, owner)

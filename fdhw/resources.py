@@ -41,7 +41,11 @@ class Resource:
     def __init__(self, parent: Resource | None = None) -> None:
         """Start owning. Closing ``parent`` closes this, and ``parent`` is released after it."""
         if parent is not None:
-            parent._hold()
+            try:
+                parent._hold()
+            except ClosedError:
+                self._orphaned()
+                raise
         self._parent = parent
         self._owners: list[Resource] = []
         self._dependents: _Registry = {}
@@ -72,6 +76,9 @@ class Resource:
 
     def _release(self) -> None:
         """Free the native side. Runs once, on any thread, perhaps from the garbage collector."""
+
+    def _orphaned(self) -> None:
+        """Clean up when the parent closed between the native allocation and ``__init__``."""
 
     def _own(self, dependent: Resource) -> None:
         """Close ``dependent`` along with this, and keep this alive for as long as it is."""

@@ -85,6 +85,14 @@ def select(shape: Shape, index: Any) -> tuple[int, Shape]:
 
     Unlike numpy, this refuses a slice that reaches past an axis rather than shortening it.
     """
+    # Rows of a cache are taken in every step of a decode loop, so they have a short path.
+    if type(index) is slice and shape and index.step is None:
+        start, stop = index.start, index.stop
+        if type(start) is int is type(stop) and 0 <= start < stop <= shape[0]:
+            row = shape[1:]
+            return start * math.prod(row), (stop - start, *row)
+    elif type(index) is int and shape and 0 <= index < shape[0]:
+        return index * math.prod(shape[1:]), shape[1:]
     first, axis = 0, 0
     selected: list[int] = []
     spread = gaps = False

@@ -11,7 +11,7 @@ from fdhw import casting
 from fdhw.arrays import DeviceArray, as_writable_array
 from fdhw.device import Device
 from fdhw.dtypes import as_dtype
-from fdhw.errors import InputError
+from fdhw.errors import InputError, ModelError
 from fdhw.host import HostArray, cleaned
 from fdhw.info import TensorInfo
 from fdhw.shapes import Shape, fits
@@ -29,28 +29,46 @@ class Tensors:
         self.dtypes = [info.dtype for info in infos]
         self.labels = [f"{role} {name!r}" for name in self.names]
         self.device = device
-        self._known = frozenset(self.names)
+        # A CPU's device arrays are not passed as they are, but as numpy views.
+        self._array_type = None if device.kind == "cpu" else device._array_type
 
     def in_order(self, given: Any, *, partial: bool = False) -> list[Any]:
         """Return one value per tensor. With ``partial``, ``None`` stands for one left out."""
-        names = self.names
-        if type(given) is dict or (type(given) is not np.ndarray and isinstance(given, Mapping)):
-            if given.keys() == self._known:
-                return [given[name] for name in names]
-            unknown = [name for name in given if name not in names]
-            missing = [] if partial else [name for name in names if name not in given]
-            if unknown or missing:
-                problem = (
-                    f"there is no {self.role} {unknown[0]!r}"
-                    if unknown
-                    else f"{self.role} {missing[0]!r} is missing"
-                )
-                raise InputError(f"{problem}; {self._expected()}")
+        names, kind = self.names, type(given)
+        if kind is dict and len(given) == len(names):
+            try:
+                return [given[names[0]]] if len(names) == 1 else [given[name] for name in names]
+            except KeyError:
+                pass
+        if kind is np.ndarray:
+            values = [given]
+        elif isinstance(given, (list, tuple)):
+            values = list(given)
+        elif isinstance(given, Mapping):
+            self._check_names(given, partial)
             return [given.get(name) for name in names]
-        values = list(given) if isinstance(given, (list, tuple)) else [given]
+        else:
+            values = [given]
         if len(values) != len(names):
             raise InputError(f"got {len(values)} {self.role} arrays, but {self._expected()}")
         return values
+
+    def by_name(self, values: Sequence[Any]) -> dict[str, Any]:
+        """Return one value per tensor as a dict."""
+        names = self.names
+        if len(values) != len(names):
+            raise ModelError(f"the backend gave {len(values)} arrays, but {self._expected()}")
+        return {names[0]: values[0]} if len(names) == 1 else dict(zip(names, values))  # noqa: B905
+
+    def is_ready(self, place: int, value: Any) -> bool:
+        """Tell, quickly, whether ``value`` can go to a backend as it is, given the right shape."""
+        if type(value) is np.ndarray:
+            return value.dtype is self.dtypes[place] and value.flags.carray
+        return (
+            type(value) is self._array_type
+            and value._dtype is self.dtypes[place]
+            and value._device is self.device
+        )
 
     def adopt_input(self, place: int, value: Any, cast: bool) -> Array:
         """Return an input, uncopied, once its dtype is known to be usable."""
@@ -119,6 +137,14 @@ class Tensors:
                 f"the array for {self.labels[place]} is {array.dtype} of shape {array.shape}, "
                 f"but the result is {dtype} of shape {shape}"
             )
+
+    def _check_names(self, given: Mapping[Any, Any], partial: bool) -> None:
+        for name in given:
+            if name not in self.names:
+                raise InputError(f"there is no {self.role} {name!r}; {self._expected()}")
+        for name in () if partial else self.names:
+            if name not in given:
+                raise InputError(f"{self.role} {name!r} is missing; {self._expected()}")
 
     def _expected(self) -> str:
         listed = ", ".join(map(repr, self.names)) or "none"

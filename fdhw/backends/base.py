@@ -12,6 +12,7 @@ import numpy as np
 
 from fdhw.arrays import DeviceArray, Memory
 from fdhw.backends.arguments import Array, Tensors
+from fdhw.backends.targets import Targets
 from fdhw.backends.timing import BenchmarkResult, measure
 from fdhw.cpu import CpuDevice
 from fdhw.device import Device
@@ -41,6 +42,7 @@ class Backend(Resource, ABC):
 
     _noun = "model"
     _closes_first = True
+    _may_write_over_inputs = False  # whether the hooks cope with an ``out`` that overlaps an input
 
     def __init__(
         self,
@@ -165,9 +167,9 @@ class Backend(Resource, ABC):
         Each input has the declared dtype and must not be changed. It is a contiguous, aligned,
         perhaps read-only numpy array or, on an accelerator, may be a ``DeviceArray`` there.
 
-        ``out`` has, per output, ``None`` or such an array of the caller's, whose shape is right
-        if ``on_shapes`` foretold it. Fill and return it, or ignore it: any other result must be
-        a numpy array that nothing else refers to, and is copied there.
+        ``out`` has, per output, ``None`` or such an array of the caller's, which overlaps no
+        input, and whose shape is right if ``on_shapes`` foretold it. Fill and return it, or ignore
+        it: any other result must be a numpy array that nothing else refers to, and is copied there.
         """
 
     def on_enqueue(self, inputs: Sequence[Any], out: Sequence[Any]) -> Sequence[Array]:
@@ -187,26 +189,23 @@ class Backend(Resource, ABC):
 
     # The machinery. ``_call`` is the hot path, and is written for the interpreter's speed.
 
-    def _call(
-        self,
-        run: Step,
-        inputs: Any,
-        out: Any,
-        on_device: bool,
-    ) -> dict[str, Any]:
-        self._check_open()
+    def _call(self, run: Step, inputs: Any, out: Any, on_device: bool) -> dict[str, Any]:
+        if self._closed:  # a forked child may have inherited the lock while it was taken
+            raise self._closed_error()
         held: list[Any] = []
         with self._lock:
-            self._hold()  # against a signal handler that closes the model under the call
+            if self._closed:
+                raise self._closed_error()
+            self._holds.append(None)  # a signal handler may close the model under the call
             try:
                 arrays = self._admit_inputs(inputs, held)
-                if out is None:
-                    results = run(arrays, self._no_targets)
-                    if on_device:
-                        results = [self._keep_on_device(result) for result in results]
-                else:
+                if out is not None:
                     results = self._run_into(run, arrays, out, on_device, held)
-                return dict(zip(self._outputs.names, results, strict=True))
+                elif on_device:
+                    results = list(map(self._keep_on_device, run(arrays, self._no_targets)))
+                else:
+                    results = run(arrays, self._no_targets)
+                return self._outputs.by_name(results)
             finally:
                 for memory in held:
                     memory._drop()
@@ -215,22 +214,21 @@ class Backend(Resource, ABC):
     def _admit_inputs(self, given: Any, held: list[Memory]) -> list[Any]:
         tensors = self._inputs
         arrays = tensors.in_order(given)
-        shapes, unclean = [], []
-        for place, array in enumerate(arrays):
-            if not (
-                type(array) is np.ndarray
-                and array.dtype is tensors.dtypes[place]
-                and array.flags.carray
-            ):
+        shapes = []
+        unready: tuple[int, ...] = ()
+        place = 0
+        for array in arrays:
+            if not tensors.is_ready(place, array):
                 array = arrays[place] = tensors.adopt_input(place, array, self._cast)
-                unclean.append(place)
-                if isinstance(array, DeviceArray):
-                    array._memory._hold()
-                    held.append(array._memory)
+                unready += (place,)
+            if type(array) is not np.ndarray:
+                array._memory._hold()
+                held.append(array._memory)
             shapes.append(array.shape)
+            place += 1  # noqa: SIM113 (enumerate costs more than the rest of the loop)
         if shapes != self._shapes:
             self._change_shapes(shapes)
-        for place in unclean:  # copies come last, so that a bad shape is refused quickly
+        for place in unready:  # copies come last, so that a bad shape is refused quickly
             arrays[place] = tensors.conform_input(place, arrays[place])
         return arrays
 
@@ -241,47 +239,16 @@ class Backend(Resource, ABC):
         self._shapes = shapes
 
     def _run_into(
-        self,
-        run: Step,
-        arrays: list[Any],
-        out: Any,
-        on_device: bool,
-        held: list[Memory],
-    ) -> list[Any]:
-        tensors = self._outputs
-        given = tensors.in_order(out, partial=True)
-        targets: list[Any] = [None] * len(given)
-        direct: list[Any] = [None] * len(given)
-        for place, value in enumerate(given):
-            if value is None:
-                continue
-            target = targets[place] = tensors.adopt_output(place, value, self._result_shapes[place])
-            if isinstance(target, DeviceArray):
-                target._memory._hold()
-                held.append(target._memory)
-                direct[place] = target
-            elif on_device and not (isinstance(value, DeviceArray) and self._device.kind == "cpu"):
-                raise InputError(
-                    f"enqueue needs an array on {self._device} for {tensors.labels[place]}"
-                )
-            elif target.flags.carray and target.dtype.isnative:
-                direct[place] = target
-        results: list[Any] = list(run(arrays, direct))
-        for place, target in enumerate(targets):
-            if target is not None and results[place] is not target:
-                tensors.check_output(place, target, results[place].shape, results[place].dtype)
-        for place, target in enumerate(targets):
-            result = results[place]
-            if target is None:
-                results[place] = self._keep_on_device(result) if on_device else result
-                continue
-            if result is not target:
-                if isinstance(target, DeviceArray):
-                    target.copy_from(result)
-                else:
-                    np.copyto(target, result)
-            foreign = on_device and not isinstance(given[place], DeviceArray)
-            results[place] = target if foreign else given[place]
+        self, run: Step, arrays: list[Any], out: Any, on_device: bool, held: list[Memory]
+    ) -> Sequence[Any]:
+        targets = Targets(self._outputs, out, self._result_shapes, on_device, held)
+        if not self._may_write_over_inputs:
+            targets.spare(arrays)
+        results = targets.fill(run(arrays, targets.direct))
+        if on_device:
+            for place, result in enumerate(results):
+                if not targets.covers(place):
+                    results[place] = self._keep_on_device(result)
         return results
 
     def _keep_on_device(self, result: Array) -> DeviceArray:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from fdhw.dtypes import SOPHGO
 from fdhw.errors import ModelError
 from fdhw.formats import bmodel_table
-from fdhw.formats.bmodel_table import MAGIC, EncryptedError, Fields, numbers
+from fdhw.formats.bmodel_table import MAGIC, MAX_RANK, EncryptedError, Fields, numbers
 from fdhw.formats.checked_flatbuffers import MalformedError
 from fdhw.info import ModelInfo, NetworkInfo, Quantization, TensorInfo
 from fdhw.shapes import Shape, covering
@@ -18,7 +18,6 @@ MAX_NETWORKS = 4096
 MAX_STAGES = 1024
 MAX_TENSORS = 4096
 MAX_CORES = 64
-MAX_RANK = 8
 MAX_NAME_BYTES = 4096
 
 IO_ALONE = 1  # the address mode in which inputs and outputs have memory of their own
@@ -209,6 +208,10 @@ def _tensor(table: Fields) -> Tensor:
     if not all(0 < size < 2**31 for size in shape):
         raise MalformedError(f"tensor {name!r} has shape {shape}; sizes go from 1 to 2**31 - 1")
     tensor = Tensor(name, dtype, shape, table.get("scale", 1.0), table.get("zero_point", 0))
+    if table.get("store_mode", 0) not in (0, 1, 2) or (
+        table.get("store_mode") and _ITEM_BYTES[dtype] > 2
+    ):
+        raise MalformedError(f"tensor {name!r} has the store mode {table['store_mode']}")
     if tensor.quantized and not 0 < tensor.scale < math.inf:
         raise MalformedError(f"tensor {name!r} has the scale {tensor.scale}")
     if 0 < table.get("size", 0) < tensor.nbytes:

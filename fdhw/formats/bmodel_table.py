@@ -14,10 +14,12 @@ from fdhw.formats.checked_flatbuffers import MalformedError, decode
 
 MAGIC = struct.pack("<I", 0xFF55AAEE)
 MAX_TABLE_BYTES = 256 * 2**20
+MAX_RANK = 8
 
 Fields = dict[str, Any]
 
 _HEADER = struct.Struct("<4sIIQ44s")
+_SHORTEST_COMMAND = 8  # bytes, on any chip
 _SPAN = "QQ"  # the start and size of a part of the payload
 
 _SCHEMA = {
@@ -52,8 +54,8 @@ _SCHEMA = {
     "MergeSource": "indices:[i]",
     "Switch": "sources:[i] branches:[i]",
 }
-# What a subnet of each mode cannot do without.
-_SUBNET_NEEDS = {0: "outputs", 1: "cpu_layers", 2: "merge", 3: "switch"}
+# What a subnet cannot do without, for each mode but the TPU's own.
+_SUBNET_NEEDS = {1: "cpu_layers", 2: "merge", 3: "switch"}
 
 
 class EncryptedError(Exception):
@@ -79,36 +81,52 @@ def read_table(data: memoryview) -> tuple[Fields, int]:
         raise MalformedError(f"its table is over the limit of {MAX_TABLE_BYTES // 2**20} MiB")
     model = decode(bytes(data[header_size : header_size + table_size]), _SCHEMA, "Model")
     _check_spans(model, payload_size)
+    start, size = model.get("cpuop", {}).get("binary", (0, 0))
+    if size and data[header_size + table_size + start :][:4] != b"\x7fELF":
+        raise MalformedError("its library of CPU layers is not a library")
     return model, payload_size
 
 
 def check_program(stage: Fields) -> None:
-    """Check that the commands and subnets of a stage are all there."""
+    """Check that the weights, subnets and commands of a stage are all there."""
     subnets = stage.get("subnets", [])
     if "weights" in stage and not {"binary", "check_code"} <= stage["weights"].keys():
         raise MalformedError("a stage's weights are missing")
-    if stage.get("is_dynamic") and not {"ir", "stage_ir"} <= stage.keys() and subnets:
-        raise MalformedError("a dynamic stage has no program")
+    if not subnets and ("weights" in stage or "commands" in stage or "ir" in stage):
+        raise MalformedError("a stage has lost its subnets")
     for place, subnet in enumerate(subnets):
         if subnet.get("id", -1) not in (-1, place):
             raise MalformedError(f"subnet {place} calls itself {subnet['id']}")
         if any(not -1 <= following < len(subnets) for following in numbers(subnet, "next", "i")):
             raise MalformedError(f"subnet {place} leads to one that does not exist")
-        if _SUBNET_NEEDS.get(subnet.get("mode", 0)) not in subnet or "inputs" not in subnet:
+        if not _is_complete(subnet, stage):
             raise MalformedError(f"subnet {place} is incomplete")
-        for tensor in (*subnet["inputs"], *subnet.get("outputs", [])):
-            if any(len(shape.get("dims", b"")) > 8 * 8 for shape in tensor.get("shapes", [])):
-                raise MalformedError(f"a tensor of subnet {place} has more than 8 dimensions")
     for group in _command_groups(stage):
         for engine in ("bdc", "gdma"):
-            size = group.get(engine, (0, 0))[1]
-            if max(group.get(f"{engine}_num", 0), group.get(f"{engine}_bytes", 0)) > size:
-                raise MalformedError("a stage lists more commands than it holds")
+            count, size = group.get(f"{engine}_num", 0), group.get(engine, (0, 0))[1]
+            listed = group.get(f"{engine}_bytes", size if count else 0)
+            if count * _SHORTEST_COMMAND > size or (listed != size if count else listed):
+                raise MalformedError("a stage's commands are not of the size that it lists")
 
 
 def numbers(fields: Fields, name: str, code: str) -> list[int]:
     """Return a vector of integers, empty if the table lacks it."""
     return [number for (number,) in struct.iter_unpack(f"<{code}", fields.get(name, b""))]
+
+
+def _is_complete(subnet: Fields, stage: Fields) -> bool:
+    if not {"inputs", "outputs"} <= subnet.keys():
+        return False
+    for tensor in (*subnet["inputs"], *subnet["outputs"]):
+        shapes = tensor.get("shapes")
+        if not shapes or "dims" not in shapes[0] or len(shapes[0]["dims"]) > MAX_RANK * 8:
+            return False
+    if mode := subnet.get("mode", 0):
+        return _SUBNET_NEEDS.get(mode) in subnet
+    if subnet.get("is_dynamic"):
+        words = [part.get("length", 0) for part in stage.get("stage_ir", [])]
+        return bool(words) and max(words) * 4 <= stage.get("ir", (0, 0))[1]
+    return "commands" in subnet or bool(subnet.get("cores"))
 
 
 def _command_groups(stage: Fields) -> Iterator[Fields]:

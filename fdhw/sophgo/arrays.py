@@ -23,7 +23,6 @@ class Block(arrays.Memory):
         self, device: Device, descriptor: Descriptor, give_back: Callable[[Descriptor], None]
     ) -> None:
         self.descriptor = descriptor
-        self.unused = False  # whether no launch can know of it yet
         self._give_back = give_back
         super().__init__(device, descriptor.address, descriptor.size)
 
@@ -41,7 +40,8 @@ class DeviceArray(arrays.DeviceArray):
     @property
     def descriptor(self) -> Descriptor:
         """A ``bm_device_mem_t`` of exactly these bytes, for raw calls. Do not free it."""
-        return self._link.describe(self.ptr, self._nbytes, self._bind())
+        self._memory._check_open()
+        return self._describe()
 
     def map(self) -> AbstractContextManager[HostArray]:
         """On a SoC board, give a numpy view of this memory for a ``with`` block.
@@ -57,11 +57,7 @@ class DeviceArray(arrays.DeviceArray):
     def _link(self) -> Link:
         return self._device._link
 
-    def _bind(self) -> Descriptor:
-        """Return the descriptor that native calls get, which is made once."""
-        if self._binding is None:
-            memory, block = self._memory, None
-            if isinstance(memory, Block):
-                memory.unused, block = False, memory.descriptor
-            self._binding = self._link.describe(memory.ptr + self._offset, self._nbytes, block)
-        return self._binding
+    def _describe(self) -> Descriptor:
+        memory = self._memory
+        block = memory.descriptor if isinstance(memory, Block) else None
+        return self._link.describe(memory.ptr + self._offset, self._nbytes, block)

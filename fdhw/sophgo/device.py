@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 from fdhw import arrays, device
 from fdhw.dtypes import as_dtype
 from fdhw.errors import DriverError, InputError, UnavailableError
-from fdhw.host import HostArray
+from fdhw.host import HostArray, cleaned
 from fdhw.info import DeviceInfo
 from fdhw.libraries import Library, substitute_for
 from fdhw.options import integer
@@ -167,14 +167,17 @@ class Device(device.Device):
     def _allocate(self, nbytes: int) -> arrays.Memory:
         if not nbytes:
             return arrays.Memory(self, 0, 0)
-        descriptor = self._link.allocate(nbytes)
-        try:
-            block = Block(self, descriptor, self._link.free)
-        except BaseException:
-            self._link.free(descriptor)
-            raise
-        block.unused = True
-        return block
+        return Block(self, self._link.allocate(nbytes), self._link.free)
+
+    def _initialize(self, target: Any, source: HostArray | arrays.DeviceArray) -> None:
+        if isinstance(source, arrays.DeviceArray) or not source.size:
+            target.copy_from(source)
+            return
+        target._memory._hold()
+        try:  # with no wait, so that an upload overlaps with a launch
+            self._link.write(target._describe(), cleaned(source, target.dtype), target.nbytes)
+        finally:
+            target._memory._drop()
 
     def _borrow(self, ptr: int, nbytes: int, owner: object) -> arrays.Memory:
         heap = self._link.card.heap
@@ -199,9 +202,8 @@ class Device(device.Device):
         card = self._link.card
         if card.mapped:
             card.check_unmapped(array.ptr, array.nbytes)
-        if not getattr(array._memory, "unused", False):  # so an upload overlaps with a launch
-            card.wait()
-        return array._bind()
+        card.wait()
+        return array._describe()
 
 
 class _Borrowed(arrays.Memory):

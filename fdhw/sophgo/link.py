@@ -153,8 +153,8 @@ class Link:
         return block[0]
 
     def free(self, block: Descriptor) -> None:
-        self.card.wait_to_free()
-        with self.card.lock:
+        with self.card.lock:  # so that no launch starts between the wait and the free
+            self.card.wait_to_free()
             self.lib.bm_free_device(self.handle, block)
             if self.card.heap is not None:
                 self.card.heap.remove(block.address)

@@ -25,14 +25,8 @@ class BlockPool:
 
     def array(self, shape: Shape, dtype: np.dtype[Any], capacity: int) -> DeviceArray:
         """Return an array at the start of a block of ``capacity`` bytes."""
-        descriptor = self._take(capacity)
-        try:
-            return DeviceArray(
-                self._device, Block(self._device, descriptor, self._keep), shape, dtype
-            )
-        except BaseException:
-            self._keep(descriptor)
-            raise
+        block = Block(self._device, self._take(capacity), self._keep)
+        return DeviceArray(self._device, block, shape, dtype)
 
     def allocate(self, nbytes: int) -> Descriptor:
         """Allocate a block, giving up the idle ones if the device is full."""

@@ -105,6 +105,29 @@ class SophgoBackend(Backend):
         """The input shapes of each compiled stage; their upper bounds, if they are dynamic."""
         return self._launcher.network.describe().stages
 
+    @property
+    def float_io(self) -> bool:
+        """Whether quantised and half-precision tensors are passed as float32."""
+        return self._settings.float_io
+
+    @property
+    def any_batch(self) -> bool:
+        """Whether axis 0 is split and padded over the stages."""
+        return self._settings.any_batch
+
+    def enqueue(self, inputs: Any, *, out: Any = None) -> dict[str, Any]:
+        # A decode loop makes thousands of launches on device arrays whose shapes never change.
+        # Anything else, and every error, takes the usual path.
+        if out is not None and self._runs_as_given and not self._closed:
+            arrays, targets = (
+                self._inputs.in_order(inputs),
+                self._outputs.in_order(out, partial=True),
+            )
+            with self._lock:
+                if not self._closed and self._launcher.repeat(arrays, targets):
+                    return self._outputs.by_name(targets)
+        return super().enqueue(inputs, out=out)
+
     def io_buffers(self, stage: int = 0) -> IOBuffers:
         """Return the runtime's own memory for a stage's tensors, which a launch does not copy.
 
@@ -219,6 +242,8 @@ class SophgoBackend(Backend):
             self._batcher = batching.Batcher(self._launcher) if settings.any_batch else None
             self._runner = self._batcher or self._launcher
             self._floats = (FloatIO(network.stages[0]) or None) if settings.float_io else None
+            self._runs_as_given = network.fixed_outputs and not (self._batcher or self._floats)
+            self._may_write_over_inputs = self._launcher.may_alias and not self._batcher
             inputs, outputs = self._declarations(network)
             super().__init__(
                 inputs=inputs,

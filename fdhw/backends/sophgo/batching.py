@@ -106,8 +106,7 @@ class Batcher:
             direct = [whole[piece.start : piece.start + piece.size] for whole in results]
             parts = self._launcher.run(arrays, direct or [None] * len(out))
             results = results or [
-                self._host_result(part.shape, part.dtype, target, inputs)
-                for part, target in zip(parts, out, strict=True)
+                self._host_result(part, target) for part, target in zip(parts, out, strict=True)
             ]
             for place, part in enumerate(parts):
                 if not direct or part is not direct[place]:
@@ -174,16 +173,9 @@ class Batcher:
             padded[: piece.count] = rows
         return padded
 
-    def _host_result(
-        self, part: Shape, dtype: np.dtype[Any], target: Any, inputs: Sequence[Any]
-    ) -> Any:
-        shape = (self._batch, *part[1:])
-        usable = target is not None and target.shape == shape
-        if usable and not any(
-            type(x) is np.ndarray and np.may_share_memory(x, target) for x in inputs
-        ):
-            return target
-        return np.empty(shape, dtype)
+    def _host_result(self, part: Any, target: Any) -> Any:
+        shape = (self._batch, *part.shape[1:])
+        return np.empty(shape, part.dtype) if target is None or target.shape != shape else target
 
     def _pooled(self, shape: Shape, dtype: np.dtype[Any]) -> DeviceArray:
         nbytes = self._launcher.device._checked_size(shape, dtype, "a result")
