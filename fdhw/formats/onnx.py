@@ -19,7 +19,9 @@ _DTYPES = {
     **dict(enumerate(["float32", "uint8", "int8", "uint16", "int16", "int32", "int64"], 1)),
     **dict(enumerate(["bool", "float16", "float64", "uint32", "uint64", "complex64"], 9)),
     **dict(enumerate(["complex128", "bfloat16", "float8_e4m3fn", "float8_e4m3fnuz"], 15)),
-    **{19: "float8_e5m2", 20: "float8_e5m2fnuz", 24: "float8_e8m0fnu"},
+    19: "float8_e5m2",
+    20: "float8_e5m2fnuz",
+    24: "float8_e8m0fnu",
 }
 
 # Field numbers of onnx.proto.

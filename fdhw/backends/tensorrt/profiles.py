@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fdhw.backends.tensorrt.signature import Signature
@@ -97,6 +97,46 @@ def misfit(profile: Profile, request: Request) -> str | None:
     return None
 
 
+def choose(candidates: Sequence[Profile], request: Request) -> int | None:
+    """Return the index of the fitting profile that was tuned for the nearest shapes."""
+
+    def distance(index: int) -> int:
+        return sum(
+            abs(size - best)
+            for name, sizes in request.items()
+            for size, best in zip(sizes, candidates[index][name].opt, strict=True)
+        )
+
+    fitting = [index for index, each in enumerate(candidates) if misfit(each, request) is None]
+    return min(fitting, key=distance, default=None)
+
+
+def explain(signature: Signature, candidates: Sequence[Profile], request: Request) -> str:
+    """Say which bounds ``request`` breaks. Having no bounds yet is not breaking them."""
+    problems = []
+    for index, profile in enumerate(candidates):
+        name = misfit(profile, {name: request[name] for name in profile})
+        if name is not None:
+            what = "values" if name in signature.shape_tensors else "shape"
+            where = "the engine" if len(candidates) == 1 else f"profile {index}"
+            problems.append(
+                f"input {name!r} has {what} {request[name]}, but {where} takes {profile[name]}"
+            )
+    return "; ".join(problems)
+
+
+def union(first: Profile, second: Profile) -> Profile:
+    """Return ``first``, which bounds every input, widened to cover ``second``."""
+    return {
+        name: Bounds(
+            tuple(map(min, bounds.min, second.get(name, bounds).min)),
+            bounds.opt,
+            tuple(map(max, bounds.max, second.get(name, bounds).max)),
+        )
+        for name, bounds in first.items()
+    }
+
+
 def grown(signature: Signature, profile: Profile, request: Request, *, headroom: bool) -> Profile:
     """Return ``profile`` widened to cover ``request``.
 
@@ -128,7 +168,7 @@ def grown(signature: Signature, profile: Profile, request: Request, *, headroom:
     return result
 
 
-def _widened(low: int, best: int, high: int, size: int, headroom: bool) -> Shape:
+def _widened(low: int, best: int, high: int, size: int, headroom: bool) -> tuple[int, int, int]:
     if headroom and size > high:
         high *= 2
     if headroom and size < low:

@@ -1,0 +1,104 @@
+"""A deserialised engine, and everything about it that is asked once."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+from fdhw.backends.tensorrt import log
+from fdhw.backends.tensorrt.flavor import Flavor
+from fdhw.backends.tensorrt.profiles import Bounds, Profile
+from fdhw.backends.tensorrt.signature import Signature, as_sizes, tensor_info
+from fdhw.errors import ModelError
+
+
+class Engine:
+    """An engine on the current CUDA device. Clones share it, and the last one frees it."""
+
+    def __init__(
+        self, flavor: Flavor, plan: bytes | memoryview, title: str, allow_host_code: bool = False
+    ) -> None:
+        self.flavor, self.title = flavor, title
+        trt = flavor.trt
+        log.take_errors()
+        try:
+            self.runtime = trt.Runtime(flavor.logger)
+        except TypeError as error:  # how pybind11 reports a null factory result
+            raise log.call_failed("Runtime", str(error)) from None
+        self.runtime.engine_host_code_allowed = allow_host_code
+        native = self.native = self.runtime.deserialize_cuda_engine(plan)
+        if native is None:
+            advice = "" if allow_host_code else ", or needs allow_host_code=True"
+            raise log.model_refused(
+                "deserialize_cuda_engine",
+                f"{flavor} cannot load {title}, which is damaged, is for another GPU or "
+                f"TensorRT, lacks a plugin{advice}",
+            )
+        names = [native.get_tensor_name(place) for place in range(native.num_io_tensors)]
+        inputs = [name for name in names if native.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
+        infos = {
+            name: tensor_info(name, native.get_tensor_shape(name), native.get_tensor_dtype(name))
+            for name in names
+        }
+        self.signature = Signature(
+            tuple(infos[name] for name in inputs),
+            tuple(infos[name] for name in names if name not in inputs),
+            tuple(name for name in inputs if native.is_shape_inference_io(name)),
+        )
+        self.on_host = frozenset(self.signature.shape_tensors).union(
+            name for name in names if native.get_tensor_location(name) == trt.TensorLocation.HOST
+        )
+        self.profiles = [self._profile(index) for index in range(native.num_optimization_profiles)]
+        self.scratch_size = flavor.scratch_size(native)
+        self._settings: tuple[Any, ...] = ()
+        self._lock = threading.Lock()
+
+    def check_linear(self) -> None:
+        """Refuse an engine whose tensors are not laid out as numpy's are."""
+        linear = self.flavor.trt.TensorFormat.LINEAR
+        for info in (*self.signature.inputs, *self.signature.outputs):
+            for index in range(len(self.profiles)):
+                layout = self.native.get_tensor_format(info.name, index)
+                if layout != linear:
+                    raise ModelError(
+                        f"tensor {info.name!r} of {self.title} has the format {layout.name}; "
+                        "build the engine with linear inputs and outputs"
+                    )
+
+    def create_context(self) -> Any:
+        """Return an execution context, which has no scratch memory yet."""
+        with self._lock:
+            log.take_errors()
+            self._settings = self._settings or self.flavor.context_settings(self.native)
+            context = self.native.create_execution_context(self._settings[0])
+        if context is None:
+            raise log.call_failed("create_execution_context")
+        return context
+
+    def serialize(self) -> bytes:
+        """Return the plan."""
+        with self._lock:
+            log.take_errors()
+            plan = self.native.serialize()
+        if plan is None:
+            raise log.call_failed("serialize")
+        return bytes(plan)
+
+    def _profile(self, index: int) -> Profile:
+        profile = {}
+        for info in self.signature.inputs:
+            name, shape = info.name, info.shape or ()
+            if name in self.signature.shape_tensors:
+                bounds = list(map(tuple, self.flavor.profile_values(self.native, name, index)))
+            elif -1 in shape:
+                dims = self.native.get_tensor_profile_shape(name, index)
+                bounds = [sizes for sizes in map(as_sizes, dims) if sizes is not None]
+            else:
+                bounds = [shape] * 3
+            if len(bounds) != 3:
+                raise ModelError(f"profile {index} of {self.title} does not bound input {name!r}")
+            profile[name] = Bounds._make(bounds)
+        return profile
+
+    def __del__(self) -> None:
+        self._settings = ()  # TensorRT wants these gone before the engine

@@ -1,0 +1,264 @@
+"""One execution context, set up for one set of input shapes, and the CUDA graph of its work.
+
+NVIDIA leaves a graph undefined once its context has been changed, so graphs cannot share one.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+
+from fdhw.backends.tensorrt import log
+from fdhw.backends.tensorrt.engine import Engine
+from fdhw.backends.tensorrt.profiles import Request
+from fdhw.backends.tensorrt.signature import Signature, as_sizes
+from fdhw.backends.tensorrt.staging import Staging
+from fdhw.cuda import DeviceArray, Graph, Stream
+from fdhw.errors import DriverError, InputError
+from fdhw.host import HostArray
+from fdhw.info import TensorInfo
+from fdhw.shapes import Shape
+
+logger = logging.getLogger("fdhw.tensorrt")
+
+_MOST_PATIENCE = 64
+_CAPTURE_FAILURES_ALLOWED = 2  # one may be another thread's doing
+
+
+class Lane:
+    """Every method expects the device to be current."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        signature: Signature,
+        stream: Stream,
+        scratch: DeviceArray,
+        graphs: bool,
+    ) -> None:
+        self.context = engine.create_context()
+        engine.flavor.set_scratch(self.context, scratch.ptr, scratch.nbytes)
+        self._engine, self._signature, self._stream = engine, signature, stream
+        self._names = [info.name for info in (*signature.inputs, *signature.outputs)]
+        self._captures_left = _CAPTURE_FAILURES_ALLOWED if graphs else 0
+        self._allocator: Any = None
+        self._allocated: set[str] = set()  # the outputs that have the allocator
+        self._bound: dict[str, int] = {}
+        self._graph: Graph | None = None
+        self._forget()
+
+    def _forget(self) -> None:
+        self.inputs: Sequence[TensorInfo] = ()
+        self.outputs: Sequence[TensorInfo] = ()  # with -1 where the data decides
+        self.result_shapes: Sequence[Shape | None] = ()
+        self.host_arrays: dict[str, HostArray] = {}  # for tensors that TensorRT wants on the host
+        self.regular = False  # whether every output is on the device, and has a known size
+        self.staging: Staging | None = None
+        self._addresses: Sequence[int] | None = None
+        self._replays = False
+        self._runs, self._patience = 0, 1
+
+    def configure(self, request: Request, profile: int) -> None:
+        """Set the input shapes and shape tensors, and learn the outputs' shapes."""
+        context, stream = self.context, self._stream
+        if self._graph is not None or self.host_arrays:
+            stream.synchronize()
+        self.drop_graph()
+        self._forget()
+        log.take_errors()
+        if context.active_optimization_profile != profile:
+            try:
+                switched = context.set_optimization_profile_async(profile, stream.handle)
+            except RuntimeError:
+                switched = False
+            if not switched:
+                raise log.call_failed("set_optimization_profile_async")
+            self._bound.clear()
+        inputs = []
+        for info in self._signature.inputs:
+            name, sizes = info.name, request[info.name]
+            if name in self._signature.shape_tensors:
+                self._keep_on_host(info).flat[:] = sizes
+                inputs.append(info)
+                continue
+            if not context.set_input_shape(name, sizes):
+                raise log.call_failed("set_input_shape")
+            inputs.append(TensorInfo(name, sizes, info.dtype))
+            if name in self._engine.on_host:
+                self._keep_on_host(inputs[-1])
+        self.inputs, self.outputs = inputs, self._infer_outputs(request)
+        self.result_shapes = [None if -1 in (i.shape or ()) else i.shape for i in self.outputs]
+        for info, shape in zip(self.outputs, self.result_shapes, strict=True):
+            self._set_allocated(info.name, shape is None)
+            if shape is not None and info.name in self._engine.on_host:
+                self._keep_on_host(info)
+        self.regular = not self._allocated and self._engine.on_host.issubset(
+            self._signature.shape_tensors
+        )
+
+    def launch(self, addresses: Sequence[int], staging: Staging | None, wait: bool) -> None:
+        """Run with each tensor at its address, between the copies of ``staging`` if given."""
+        if addresses != self._addresses:
+            self._bind(addresses)
+        if not self._replays:
+            # TensorRT finishes setting up in a first run, which cannot be part of a graph.
+            self._runs += 1
+            if self._runs > self._patience and self._captures_left and self.regular:
+                self._capture(staging)
+        if self._replays and self._graph is not None:
+            self._graph._launch(self._stream, wait)
+            return
+        try:
+            self._execute(self._stream, staging)
+        except BaseException:
+            self._runs = 0
+            raise
+        if wait:
+            self._stream.synchronize()
+
+    def take_allocated(self) -> dict[str, DeviceArray]:
+        """Return the outputs whose size the last run decided."""
+        if not self._allocated:
+            return {}
+        memory, shapes = self._allocator.memory, self._allocator.shapes
+        self._stream._after((), list(memory.values()))
+        self._allocator.memory, self._allocator.shapes = {}, {}
+        return {
+            info.name: DeviceArray(
+                self._stream.device,
+                memory[info.name]._memory,
+                shapes[info.name],
+                np.dtype(info.dtype),
+            )
+            for info in self.outputs
+            if info.name in memory and info.name in shapes
+        }
+
+    def drop_graph(self) -> None:
+        """Free the graph, which waits for its launches."""
+        graph, self._graph, self._replays, self._runs = self._graph, None, False, 0
+        if graph is not None:
+            graph.close()
+
+    def _keep_on_host(self, info: TensorInfo) -> HostArray:
+        # Pinned, so that it is aligned and also serves an engine that reads it on the device.
+        array = self._stream.device.pinned(info.shape or (), np.dtype(info.dtype))
+        self.host_arrays[info.name] = array
+        self._set_address(info.name, array.ctypes.data)
+        return array
+
+    def _infer_outputs(self, request: Request) -> list[TensorInfo]:
+        for info in self._signature.outputs:
+            if info.name in self._engine.on_host:  # or infer_shapes writes to its old address
+                self._set_address(info.name, 0)
+        try:
+            unspecified = self.context.infer_shapes()
+        except RuntimeError as error:
+            raise InputError(
+                f"the model cannot run on {_listed(request)}: {log.take_errors() or error}"
+            ) from None
+        if unspecified:
+            raise log.call_failed("infer_shapes", f"it lacks the shapes of {unspecified}")
+        outputs = []
+        for info in self._signature.outputs:
+            shape = as_sizes(self.context.get_tensor_shape(info.name))
+            if shape is None:
+                raise log.call_failed("get_tensor_shape", f"output {info.name!r} has no shape")
+            outputs.append(TensorInfo(info.name, shape, info.dtype))
+        return outputs
+
+    def _set_allocated(self, name: str, wanted: bool) -> None:
+        if wanted == (name in self._allocated):
+            return
+        if self._allocator is None:
+            self._allocator = _new_allocator(self._engine, self._stream)
+        if not self.context.set_output_allocator(name, self._allocator if wanted else None):
+            raise log.call_failed("set_output_allocator")
+        self._allocated ^= {name}
+
+    def _bind(self, addresses: Sequence[int]) -> None:
+        # The graph is freed later: doing it now would make ``enqueue`` wait.
+        self._addresses, self._replays, self._runs = None, False, 0
+        for name, address in zip(self._names, addresses, strict=True):
+            if name not in self.host_arrays:
+                self._set_address(name, address)
+        self._addresses = addresses
+
+    def _set_address(self, name: str, address: int) -> None:
+        if self._bound.get(name) != address:
+            if not self.context.set_tensor_address(name, address):
+                raise log.call_failed("set_tensor_address")
+            self._bound[name] = address
+
+    def _execute(self, stream: Stream, staging: Staging | None) -> None:
+        if staging is not None:
+            staging.enqueue_upload(stream)
+        succeeded = self.context.execute_async_v3(stream.handle)
+        if self._allocated and (error := self._allocator.take_error()):
+            log.take_errors()
+            raise error
+        if not succeeded:
+            raise log.call_failed("execute_async_v3")
+        if staging is not None:
+            staging.enqueue_download(stream)
+
+    def _capture(self, staging: Staging | None) -> None:
+        # Addresses that keep moving must not pay for a capture each time.
+        self._patience = min(2 * self._patience, _MOST_PATIENCE)
+        own = self._stream
+        try:
+            self.drop_graph()
+            # A borrowed stream may be the default one, or be in use by another thread.
+            with nullcontext(own) if own._lender is None else Stream(own.device) as stream:
+                if not self._engine.flavor.may_capture(self.context, stream.handle):
+                    return
+                with stream.capture() as graph:
+                    self._execute(stream, staging)
+                self._graph, self._replays = graph, True
+        except DriverError as error:
+            self._captures_left -= 1
+            logger.info("running %s with no CUDA graph: %s", self._engine.title, error)
+
+
+def _listed(request: Mapping[str, Shape]) -> str:
+    return ", ".join(f"{name}={sizes}" for name, sizes in request.items())
+
+
+def _new_allocator(engine: Engine, stream: Stream) -> Any:
+    """Return an ``IOutputAllocator``. It must not refer to its lane: the context keeps it alive."""
+
+    class Allocator(engine.flavor.trt.IOutputAllocator):  # type: ignore[misc,name-defined]
+        def __init__(self, stream: Stream) -> None:
+            super().__init__()
+            self.stream = stream
+            self.memory: dict[str, DeviceArray] = {}
+            self.shapes: dict[str, Shape | None] = {}
+            self.error: BaseException | None = None
+
+        def reallocate_output(
+            self, tensor_name: str, memory: int, size: int, alignment: int
+        ) -> int:
+            try:
+                array = self.memory[tensor_name] = self.stream.empty(max(size, 1), np.uint8)
+                return array.ptr
+            except BaseException as error:  # TensorRT would print it and carry on
+                self.error = error
+                return 0
+
+        def reallocate_output_async(
+            self, tensor_name: str, memory: int, size: int, alignment: int, stream: int
+        ) -> int:
+            return self.reallocate_output(tensor_name, memory, size, alignment)
+
+        def notify_shape(self, tensor_name: str, shape: Any) -> None:
+            self.shapes[tensor_name] = as_sizes(shape)
+
+        def take_error(self) -> BaseException | None:
+            error, self.error = self.error, None
+            return error
+
+    return Allocator(stream)

@@ -1,0 +1,220 @@
+"""The real TensorRT-RTX parser and builder, which run on a CPU."""
+
+import logging
+import sys
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import fdhw
+from fdhw import TensorInfo
+from fdhw.backends.tensorrt import build_engine, builder, flavor, half, installation, profiles
+from fdhw.backends.tensorrt.engine import Engine
+from fdhw.backends.tensorrt.onnx_source import OnnxSource
+from fdhw.formats import engine as engine_format
+from tests.support import digits_test_set
+from tests.tensorrt.models import (
+    DIGITS_ONNX,
+    DIGITS_SHAPES,
+    DOUBLE,
+    PAIR,
+    RESHAPE,
+    STATIC,
+    batches,
+    model,
+    with_external_weights,
+)
+
+pytestmark = pytest.mark.usefixtures("rtx")
+
+
+def parsed(source, fp16=False):
+    options = builder.BuildOptions.checked(None, fp16, True, 2**30, ())
+    return builder.parsed(flavor.current(), OnnxSource(fdhw.Source(source)), options)
+
+
+def run_in_half(source, **inputs):
+    with half.converted(OnnxSource(fdhw.Source(source))) as (data, path):
+        return onnxruntime.InferenceSession(path or data).run(None, inputs)
+
+
+def test_digits_builds_quietly_and_logs(rtx, caplog, capfd):
+    assert (installation().name, installation().version) == ("tensorrt_rtx", rtx.__version__)
+    with caplog.at_level(logging.DEBUG, "fdhw.tensorrt"):
+        plan = build_engine(DIGITS_ONNX, shapes=DIGITS_SHAPES, tf32=False)
+    assert fdhw.TensorRTBackend.recognizes(fdhw.Source(plan))
+    assert {logging.DEBUG, logging.INFO} <= {record.levelno for record in caplog.records}
+    assert capfd.readouterr() == ("", "")
+    assert bytes(engine_format.read(memoryview(plan), "it").plan) == plan
+    with pytest.raises(fdhw.ModelError, match="truncated"):
+        engine_format.read(memoryview(plan[:-1]), "it")
+
+
+def test_progress_is_reported_and_can_cancel():
+    steps = []
+    build_engine(STATIC, progress=lambda *step: steps.append(step))
+    counts = [done for _, done, _ in steps]
+    assert counts == sorted(counts)
+    assert counts[0] == 0 < counts[-1] == steps[-1][2]
+
+    def interrupt(phase, done, total):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        build_engine(STATIC, progress=interrupt)
+
+
+def test_the_signature_is_read_from_the_parser():
+    with parsed(RESHAPE) as network:
+        assert network.signature.inputs == (
+            TensorInfo("x", (12,), "float32"),
+            TensorInfo("to", (2,), "int64"),
+        )
+        assert network.signature.shape_tensors == ("to",)
+    with parsed(PAIR) as network:
+        assert network.signature.axis_names == {"a": ("N", ""), "b": ("N", "")}
+
+
+@pytest.mark.parametrize(
+    ("source", "requests"),
+    [
+        (PAIR, [{"a": (n, 3), "b": (n, 3)} for n in (0, 3, 4)]),
+        (RESHAPE, [{"x": (12,), "to": to} for to in ((3, 4), (2, 6), (-1, 3))]),
+    ],
+    ids=["named axes", "shape tensor"],
+)
+def test_every_profile_that_growth_makes_builds(source, requests):
+    profile = {}
+    for request in requests:
+        with parsed(source) as network:
+            profile = profiles.grown(network.signature, profile, request, headroom=True)
+            assert profiles.misfit(profile, request) is None
+            assert network.build(profile).startswith(b"vtrt")
+
+
+def test_turing_gets_an_engine_of_its_own():
+    with parsed(STATIC) as network:
+        # A plan's byte 32 has a bit for each architecture that it serves, Turing's first.
+        assert [network.build({}, gpu)[32] & 1 for gpu in [(7, 5), (8, 9), None]] == [1, 0, 0]
+
+
+def test_a_missing_bound_is_named():
+    with pytest.raises(fdhw.InputError, match=r"'image'.*\(-1, 1, 8, 8\)"):
+        build_engine(DIGITS_ONNX)
+    with pytest.raises(fdhw.InputError, match="'to' has varying values"):
+        build_engine(RESHAPE)
+
+
+def test_the_builders_own_text_is_in_the_error():
+    with pytest.raises(fdhw.ModelError, match="kOPT values are not self-consistent"):
+        build_engine(PAIR, shapes={"a": batches(1, 2, 4, 3), "b": batches(1, 3, 4, 3)})
+    with pytest.raises(fdhw.ModelError, match="workspace"):
+        build_engine(DIGITS_ONNX, shapes=DIGITS_SHAPES, workspace=0)
+
+
+@pytest.mark.parametrize(
+    ("graph", "problem"),
+    [
+        ("g (float[2,2] x) => (float y) { [mine] y = Det(x) }", r"operator Det \(node 'mine'\)"),
+        ("g (float[2] x) => (float[2] y) { y = acme.Frobnicate(x) }", "operator Frobnicate"),
+        ("g (float[1,1,1,1,1,1,1,1,2] x) => (float[] y) { y = Relu(x) }", "dimensions"),
+        ("g (float[] x) => (float[] y) { y = Relu(x) }", "'x'.*no tensor shape"),
+    ],
+)
+def test_what_cannot_be_parsed_is_named(graph, problem):
+    with pytest.raises(fdhw.ModelError, match=problem):
+        build_engine(model(graph))
+
+
+def test_what_is_not_onnx_is_refused():
+    for source in (b"", DOUBLE[:40], b"ftrt" + bytes(99)):
+        with pytest.raises(fdhw.ModelError, match="not an ONNX model"):
+            build_engine(source)
+
+
+@pytest.mark.parametrize("fp16", [False, True])
+def test_external_weights_are_read_from_beside_the_model(tmp_path, fp16):
+    path, _ = with_external_weights(tmp_path)
+    options = {"shapes": {"x": batches(1, 1, 2, 3)}, "fp16": fp16}
+    assert build_engine(path, **options).startswith(b"vtrt")
+    with pytest.raises(fdhw.ModelError, match=r"weights\.bin.*by its path"):
+        build_engine(path.read_bytes(), **options)
+    (tmp_path / "weights.bin").write_bytes(b"short")
+    with pytest.raises(fdhw.ModelError):
+        build_engine(path, **options)
+    (tmp_path / "weights.bin").unlink()
+    with pytest.raises(fdhw.ModelError, match=r"weights\.bin, which is missing"):
+        build_engine(path, **options)
+
+
+def test_weights_outside_the_models_folder_are_refused(tmp_path):
+    path, _ = with_external_weights(tmp_path)
+    path.write_bytes(path.read_bytes().replace(b"weights.bin", b"../eght.bin"))
+    with pytest.raises(fdhw.ModelError, match="outside its own folder"):
+        build_engine(path)
+
+
+def test_fp16_converts_the_graph_and_keeps_its_interface(rtx):
+    search_path = list(sys.path)
+    with parsed(DIGITS_ONNX, fp16=True) as network:
+        assert network.signature.inputs == (TensorInfo("image", (-1, 1, 8, 8), "float32"),)
+        assert network.signature.outputs == (TensorInfo("probs", (-1, 10), "float32"),)
+        layers = [layer for layer in network._network if layer.type == rtx.LayerType.CONVOLUTION]
+        assert [layer.get_output(0).dtype for layer in layers] == [rtx.float16] * 2
+        assert network.build(profiles.parse(DIGITS_SHAPES)).startswith(b"vtrt")
+    assert sys.path == search_path
+    digits = digits_test_set()
+    [probs] = run_in_half(DIGITS_ONNX, image=digits["image"])
+    assert (probs.argmax(1) == digits["label"]).sum() == 354
+
+
+@pytest.mark.parametrize(
+    "graph",
+    [
+        "g (float[4] x) => (float[4] y) { c = Constant<value_float = 2.0>() y = Mul(c, x) }",
+        "g (float[4] x, float[1] c) => (float[4] y) <float[1] c = {2}> { y = Mul(c, x) }",
+        "g (float[4] x) => (float[4] y) { m = Max(x, x) y = Add(m, x) }",
+    ],
+    ids=["value_float", "weight listed as input", "float32 operator"],
+)
+def test_fp16_of_awkward_graphs(graph):
+    assert build_engine(model(graph), fp16=True).startswith(b"vtrt")
+    [y] = run_in_half(model(graph), x=np.arange(4, dtype=np.float32))
+    assert (y.dtype, y.tolist()) == (np.float32, [0, 2, 4, 6])
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "s = Shape(x) f = Cast<to = 1>(s) p = Mul(f, k) t = Cast<to = 7>(p) y = Resize(x, , , t)",
+        "y = Resize(x, , k)",
+    ],
+    ids=["sizes", "scales"],
+)
+def test_fp16_does_not_round_the_arithmetic_of_shapes(steps):
+    source = model(
+        "g (float[1,N] x) => (float[1,M] y)"
+        f"{{ k = Constant<value = float[2] {{1, 1.7}}>() {steps} }}"
+    )
+    x = np.ones((1, 4099), np.float32)
+    assert run_in_half(source, x=x)[0].shape == (1, 6968)
+    assert build_engine(source, fp16=True, shapes={"x": [x.shape] * 3}).startswith(b"vtrt")
+    with half.converted(OnnxSource(fdhw.Source(source))) as (data, _):
+        assert onnx.TensorProto.FLOAT16 in {
+            value.type.tensor_type.elem_type
+            for value in onnx.load_from_string(data).graph.value_info
+        }
+
+
+def test_a_plan_that_does_not_load_here_gives_tensorrts_reason():
+    with pytest.raises(fdhw.ModelError, match=r"deserializeCudaEngine: Error Code \d"):
+        Engine(flavor.current(), b"ftrt" + bytes(200), "it")
+
+
+def test_a_tensorrt_that_was_asked_for_is_not_replaced(monkeypatch):
+    monkeypatch.setenv("FDHW_TENSORRT", "tensorrt")
+    monkeypatch.setitem(sys.modules, "tensorrt", None)
+    with pytest.raises(fdhw.UnavailableError, match="'tensorrt' extra"):
+        installation()
