@@ -43,7 +43,12 @@ def bmodel(
     ``networks`` adds networks by name. Each is ``(inputs, outputs)``, or a dict of those two and
     any of the options from ``stages`` to ``io_alone``, which otherwise apply to all networks.
     """
-    shared = {"stages": stages, "dynamic": dynamic, "cores": cores, "io_alone": io_alone}
+    shared: dict[str, Any] = {
+        "stages": stages,
+        "dynamic": dynamic,
+        "cores": cores,
+        "io_alone": io_alone,
+    }
     if not isinstance(networks, Mapping | None):
         raise InputError(f"networks must be a dict by name, not {networks!r}")
     wanted = [(name, (inputs, outputs))] if inputs or outputs or not networks else []
@@ -112,6 +117,8 @@ def _tensor(info: TensorInfo, stage: Any, *, is_input: bool) -> Tensor:
         shape = as_shape(stage[info.name])
     if shape is None or -1 in shape or info.dtype is None:
         raise InputError(f"{info} needs a dtype and a full shape; stages= gives sizes that vary")
+    for size in shape:
+        integer(f"a size of {info.name!r}", size, 1, 2**31 - 1)
     code, quantization = SOPHGO.from_numpy(info.dtype), info.quantization
     if quantization is None:
         return Tensor(info.name, code, shape)

@@ -95,6 +95,11 @@ class Instance:
 
 def _copy(path: Path) -> Path:
     folder, process = Path(tempfile.mkdtemp(prefix="fdhw-stub-")), os.getpid()
-    atexit.register(lambda: os.getpid() == process and shutil.rmtree(folder, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == process:  # a forked child leaves it to its parent
+            shutil.rmtree(folder, ignore_errors=True)
+
     (folder / _CORE).symlink_to(path.with_name(_CORE))
     return Path(shutil.copy(path, folder))

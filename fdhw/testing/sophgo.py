@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -108,6 +109,7 @@ class SophgoStub(Stub):
     def _open(self, path: Path) -> Library:
         controls = self._own_controls("stub_sophgo")
         self._ffi, self._controls = controls.ffi, controls.lib
+        self._networks: set[str] = set()
         return super()._open(path)
 
     def _on_event(self, event: int, data: Any) -> None:
@@ -127,6 +129,7 @@ class SophgoStub(Stub):
         cores = self._chip.cores
         if not self._chip.runs:  # it becomes the model's chip
             cores = max((c.cores for c in _CHIPS.values() if model.chip in c.runs), default=cores)
+        self._networks.update(model.networks)
         load.loaded = all(self._add(load.runtime, net, cores) for net in model.networks.values())
 
     def _add(self, runtime: int, network: bmodel.Network, chip_cores: int) -> bool:
@@ -162,9 +165,11 @@ class SophgoStub(Stub):
         inputs = launch.tensors[0 : launch.input_num]
         outputs = launch.tensors[launch.input_num : launch.input_num + launch.output_num]
         wanted = [self._describe(tensor, varying=bool(launch.largest)) for tensor in outputs]
+        network = self._ffi.string(launch.network).decode()
+        self._check_spelling(network)
         results = compute.results(
             self.compute,
-            self._ffi.string(launch.network).decode(),
+            network,
             {self._describe(tensor).name: self._view(tensor).copy() for tensor in inputs},
             wanted,
         )
@@ -179,6 +184,16 @@ class SophgoStub(Stub):
                 tensor.dims[0 : tensor.rank] = result.shape
             if self._nbytes(tensor) <= tensor.room:  # else the library reports the overrun
                 self._view(tensor)[...] = 0 if result is None else result
+
+    def _check_spelling(self, network: str) -> None:
+        """A network with no function gives zeros, which must not hide a mistyped name."""
+        chosen = self.compute
+        if not isinstance(chosen, Mapping) or network in chosen:
+            return
+        if unknown := [name for name in chosen if name not in self._networks]:
+            raise StubViolation(
+                f"compute has nothing for {network!r}, and {unknown} are not loaded"
+            )
 
     def _describe(self, tensor: Any, *, varying: bool = False) -> TensorInfo:
         shape = (-1,) * tensor.rank if varying else tuple(tensor.dims[0 : tensor.rank])

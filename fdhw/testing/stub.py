@@ -164,7 +164,7 @@ class Stub:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         block, self._block = self._block, None
         with block or ExitStack():
-            if error is not None and not isinstance(error, Exception):
+            if isinstance(error, StubViolation) or not isinstance(error, Exception | None):
                 return
             # After an exception, what is still open is its effect, and would hide the cause.
             problems = self._problems(self._earlier, (), leaks=error is None and not self._errors)

@@ -35,7 +35,7 @@ typedef struct stub_call stub_call_t;
 typedef struct stub_object stub_object_t;
 
 struct stub {
-    void (*reset)(stub_t *stub);      /* clears the library's statics; the ledger is empty by then */
+    void (*reset)(stub_t *stub);      /* clears the statics; the ledger is empty by then */
     void (*audit)(stub_call_t *call); /* reports what is wrong when a block ends; may be NULL */
     int devices;
     uint64_t memory; /* the limit of each device */

@@ -1,4 +1,4 @@
-/* The ledger of handles and allocations. Freed ones stay a while, so that a report can name them. */
+/* The ledger of handles and allocations. Freed ones stay a while, so reports can name them. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

@@ -81,7 +81,8 @@ static bool allocate_outputs(stub_call_t *call, const request_t *request, const 
             return false;
         }
         memory->user = launch->runtime->user;
-        request->outputs[i].device_mem = (bm_device_mem_t){.address = memory->address, .size = size};
+        request->outputs[i].device_mem =
+            (bm_device_mem_t){.address = memory->address, .size = size};
     }
     return true;
 }

@@ -19,6 +19,14 @@ static uint64_t this_thread(void) {
     return number ? number : (number = ++count);
 }
 
+/* A bit for each device that this thread has given work. */
+static uint64_t *devices_used(void) {
+    static _Thread_local uint64_t epoch, devices;
+    if (epoch != stub.epoch) devices = 0;
+    epoch = stub.epoch;
+    return &devices;
+}
+
 static int tensor_count(const launch_t *launch) {
     return launch->network->input_num + launch->network->output_num;
 }
@@ -27,6 +35,7 @@ void enqueue(launch_t *launch) {
     struct queue *queue = &queues[launch->runtime->device];
     launch->number = ++launch_count;
     launch->thread = this_thread();
+    *devices_used() |= UINT64_C(1) << launch->runtime->device;
     stub_retain(launch->runtime);
     for (int i = 0; i < tensor_count(launch); i++) stub_retain(launch->ranges[i].memory);
     *(queue->first ? &queue->last->next : &queue->first) = launch;
@@ -125,6 +134,7 @@ static bool wait_through(stub_call_t *call, int device, int core, uint64_t numbe
 }
 
 bool wait_for_device(stub_call_t *call, int device) {
+    *devices_used() |= UINT64_C(1) << device;
     return wait_through(call, device, 0, launch_count);
 }
 
@@ -136,6 +146,9 @@ static bm_status_t synchronize(stub_call_t *call, bm_handle_t handle, int core, 
         stub_violation(call, "invalid argument", "was given core %d, which the chip lacks", core);
         return call->status = BAD_PARAM;
     }
+    if (!any_thread && queues[owner->device].first && !(*devices_used() >> owner->device & 1))
+        stub_violation(call, "wrong thread", "cannot wait for another thread's launch, and ends "
+                       "the simulator on a thread that has given the device no work");
     uint64_t number = 0;
     for (const launch_t *each = queues[owner->device].first; each; each = each->next)
         if (each->runtime->user == handle && each->cores >> core & 1 &&
