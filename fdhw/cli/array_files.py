@@ -127,11 +127,14 @@ def is_npz(path: str) -> bool:
         return path.lower().endswith(".npz")
 
 
-def read_prewarm_set(files: str) -> dict[str, HostArray] | tuple[HostArray, ...]:
+def read_prewarm_set(
+    files: str, inputs: Collection[str]
+) -> dict[str, HostArray] | tuple[HostArray, ...]:
     """Read one ``--prewarm``: a ``.npz``, or ``.npy`` files with commas between them."""
     opened = [ArrayFile(path) for path in ([files] if os.path.exists(files) else files.split(","))]
     if [file.kind for file in opened] == ["npz"]:
-        return opened[0].arrays()
+        names_an_input = any(name in inputs for name in opened[0].names())
+        return opened[0].arrays(inputs if names_an_input else None)
     if any(file.kind != "npy" for file in opened):
         raise InputError(f"--prewarm takes one .npz, or .npy files with commas, not {files}")
     return tuple(file.array() for file in opened)

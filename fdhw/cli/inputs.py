@@ -119,9 +119,11 @@ def _usual_shape(model: Backend, tensor: TensorInfo) -> Shape | None:
     """Return the shape that the model was compiled for, or else 1 for each size that varies."""
     if compiled := _stage_shapes(model, tensor):
         return compiled[0]
-    optimal: Shape | None = getattr(getattr(model, "ranges", {}).get(tensor.name), "opt", None)
-    shape = tensor.shape if optimal is None else optimal
-    return None if shape is None else tuple(1 if size == -1 else size for size in shape)
+    if tensor.shape is None or -1 not in tensor.shape:
+        return tensor.shape
+    bounds = getattr(model, "ranges", {}).get(tensor.name)
+    shape = tensor.shape if bounds is None else bounds.opt
+    return tuple(1 if size == -1 else size for size in shape)
 
 
 def _stage_shapes(model: Backend, tensor: TensorInfo) -> list[Shape]:

@@ -41,7 +41,9 @@ def open_model(path: str, options: Mapping[str, Any]) -> fdhw.Backend:
     if has_option(backend, "cast"):
         options.setdefault("cast", True)
     if "prewarm" in options:
-        options["prewarm"] = [read_prewarm_set(files) for files in options["prewarm"]]
+        networks = fdhw.inspect(path).networks.values()
+        names = {tensor.name for network in networks for tensor in network.inputs}
+        options["prewarm"] = [read_prewarm_set(files, names) for files in options["prewarm"]]
     if options.get("simulator"):
         install_on_first_use(path)
     return fdhw.load(path, **options)

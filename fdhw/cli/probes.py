@@ -57,6 +57,23 @@ def _simulator(name: str) -> Finding:
     return Finding(name, "ok", simulator.VERSION, str(simulator.root()), chips)
 
 
+def _cuda(name: str) -> Finding:
+    from fdhw.cuda import runtime
+
+    try:
+        cudart = runtime.load()
+    except UnavailableError as error:
+        status: Status = "broken" if os.environ.get("FDHW_CUDART") else "missing"
+        return Finding(name, status, detail=str(error))
+    version, path = cudart.get("cudaRuntimeGetVersion", "int"), str(cudart.library.path)
+    try:
+        cudart.count()
+        found = _devices(fdhw.cuda.devices())
+    except UnavailableError as error:
+        found = str(error).replace(path, "It")
+    return Finding(name, "ok", f"{version // 1000}.{version % 1000 // 10}", path, found)
+
+
 def _tensorrt(name: str) -> Finding:
     from fdhw.backends import tensorrt
 
@@ -100,6 +117,7 @@ def _devices(found: list[fdhw.DeviceInfo]) -> str:
 PROBES: dict[str, Callable[[str], Finding]] = {
     "Sophgo runtime": _sophgo,
     "Sophgo simulator": _simulator,
+    "CUDA runtime": _cuda,
     "TensorRT": _tensorrt,
     "paddle-mobile": _paddle_mobile,
     "onnx": partial(
