@@ -1,0 +1,273 @@
+"""The backend for torch models. torch itself is imported only when one is loaded."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fdhw.arrays import DeviceArray, Memory
+from fdhw.backends.arguments import Array, Tensors
+from fdhw.backends.base import Backend
+from fdhw.backends.poros.settings import EngineName, Options, Plan, check_fits_int32
+from fdhw.backends.poros.signature import Signature, required_signature, signature_of_call
+from fdhw.device import Device
+from fdhw.errors import ModelError, UnavailableError
+from fdhw.formats import poros, torch_archive
+from fdhw.info import ModelInfo, TensorInfo
+from fdhw.options import flag
+from fdhw.shapes import Shape, covering
+from fdhw.sources import Source
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+    from fdhw.backends.poros.compiler import Compiled, Job
+
+
+class PorosBackend(Backend):
+    """A TorchScript or ``torch.export`` model, a live module, or a saved ``.poros`` file.
+
+    With ``prewarm``, a list of input sets, it is compiled at once; without, it learns its tensors
+    from the first call. Loading a torch file can run code from it, so open only those you trust.
+
+    An option left at ``None`` takes the value that a ``.poros`` file was saved with, or else its
+    default: no ``fp16``, ``tf32`` or ``long_to_int``, a threshold of 10, a workspace of 1 GiB.
+    """
+
+    name = "poros"
+
+    def __init__(
+        self,
+        source: object,
+        *,
+        prewarm: Iterable[Any] | None = None,
+        device: int | str | Device | None = None,
+        engine: EngineName | None = None,
+        fp16: bool | None = None,
+        tf32: bool | None = None,
+        long_to_int: bool | None = None,
+        unconst_ops_threshold: int | None = None,
+        workspace: int | None = None,
+        cast: bool = False,
+    ) -> None:
+        given = {
+            "engine": engine,
+            "fp16": fp16,
+            "tf32": tf32,
+            "long_to_int": long_to_int,
+            "unconst_ops_threshold": unconst_ops_threshold,
+            "workspace": workspace,
+        }
+        Options().updated(given)  # a mistake is reported before torch takes seconds to import
+        cast, source = flag("cast", cast), Source(source)
+        _import_torch()
+        from fdhw.backends.poros.prewarm import read_prewarm
+        from fdhw.backends.poros.saving import open_job
+
+        job, metadata = open_job(source, given)
+        if prewarm is not None:
+            data = read_prewarm(prewarm, job.program.parameters, job.program.inputs, cast)
+            job = replace(job, prewarm=data, is_learned=False, engine=None, variants={})
+        self._compile(job, device, None, metadata, cast)
+
+    @property
+    def plan(self) -> Plan:
+        """Which engine runs the model, and why."""
+        return self._plan
+
+    @property
+    def inputs(self) -> tuple[TensorInfo, ...]:
+        """What the model takes. With no prewarm data, the shapes are those seen so far."""
+        return self._seen_inputs
+
+    @property
+    def outputs(self) -> tuple[TensorInfo, ...]:
+        """What the model gives. A size becomes -1 once it has been seen to vary."""
+        return self._seen_outputs
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the compiled model, and its prewarm data, to a ``.poros`` file."""
+        from fdhw.backends.poros.saving import save_job
+
+        with self._exclusive():
+            job = self._current_job()
+            inputs = self.inputs if job.prewarm is None else job.prewarm.infos
+            save_job(path, job, inputs, self.outputs, self.metadata)
+
+    @classmethod
+    def recognizes(cls, source: Source) -> bool:
+        if source.path is not None or source.data is not None:
+            return poros.recognizes(source) or torch_archive.recognizes(source)
+        torch, live = sys.modules.get("torch"), source.object
+        if torch is None:
+            return False
+        if isinstance(live, Mapping):  # a state dict, which gets advice
+            return any(isinstance(value, torch.Tensor | Mapping) for value in live.values())
+        kinds = torch.nn.Module, torch.jit.ScriptFunction, torch.export.ExportedProgram
+        return isinstance(live, kinds)
+
+    @classmethod
+    def describe(cls, source: Source) -> ModelInfo:
+        if source.path is None and source.data is None:
+            raise ModelError(f"{source} is not a file; load it to see its inputs and outputs")
+        return (poros if poros.recognizes(source) else torch_archive).describe(source)
+
+    def on_shapes(self, shapes: Sequence[Shape]) -> None:
+        if self._compiled.job.is_learned:
+            self._seen_inputs = tuple(map(_widened, self._seen_inputs, shapes))
+
+    def on_infer(self, inputs: Sequence[Any], out: Sequence[Any]) -> Sequence[Array]:
+        if self._longs:
+            self._check_longs(inputs)
+        return self._noted(self._runner.infer(inputs, out))
+
+    def on_enqueue(self, inputs: Sequence[Any], out: Sequence[Any]) -> Sequence[Array]:
+        if self._longs:
+            self._check_longs(inputs)
+        return self._noted(self._runner.enqueue(inputs, out))
+
+    def on_synchronize(self) -> None:
+        if self._runner is not None:
+            self._runner.synchronize()
+
+    def on_clone(self, *, device: int | str | Device | None = None, stream: Any = None) -> Self:
+        twin = type(self).__new__(type(self))
+        if device is not None or self._runner is None:
+            where = self.device if device is None else device
+            twin._compile(self._current_job(), where, stream, self.metadata, self._cast)
+            return twin
+        compiled = replace(self._compiled, runner=self._runner.clone(stream))
+        twin._start(compiled, stream, self.metadata, self._cast)
+        twin._seen_inputs, twin._seen_outputs = self._seen_inputs, self._seen_outputs
+        return twin
+
+    def on_close(self) -> None:
+        runner, self._runner = self._runner, None
+        del self._compiled  # and with it the weights
+        if runner is not None:
+            runner.close()
+
+    def _compile(
+        self, job: Job, device: Any, stream: Any, metadata: Mapping[str, Any], cast: bool
+    ) -> None:
+        from fdhw.backends.poros.compiler import compile_job
+
+        with ExitStack() as leases:
+            self._start(compile_job(job, device, stream, leases), stream, metadata, cast)
+
+    def _start(
+        self, compiled: Compiled, stream: Any, metadata: Mapping[str, Any], cast: bool
+    ) -> None:
+        self._plan, self._stream = compiled.plan, stream
+        try:
+            inputs, outputs = self._adopt(compiled)
+            super().__init__(
+                inputs=inputs, outputs=outputs, device=compiled.device, metadata=metadata, cast=cast
+            )
+        except BaseException:
+            if compiled.runner is not None:
+                compiled.runner.close()
+            raise
+
+    def _adopt(self, compiled: Compiled) -> tuple[Sequence[TensorInfo], Sequence[TensorInfo]]:
+        """Switch to ``compiled``, and return the inputs and outputs that calls are held to."""
+        job, known = compiled.job, compiled.job.program.inputs
+        self._compiled = compiled
+        self._runner: Any = compiled.runner
+        self._last_results: list[Any] = []
+        inputs: Sequence[TensorInfo] = ()
+        if job.prewarm is None:
+            with suppress(ModelError):  # the first call will report it
+                inputs = self._infos_of(required_signature(job.program.parameters))
+            self._seen_inputs, self._seen_outputs = tuple(inputs), tuple(job.program.outputs)
+        else:
+            inputs = self._seen_inputs = tuple(job.prewarm.infos)
+            self._seen_outputs = compiled.outputs
+            if job.is_learned:
+                inputs = [known.get(info.name) or _any_size(info) for info in inputs]
+                self._seen_inputs = tuple(known.get(each.name, each) for each in self._seen_inputs)
+                if [each.name for each in job.program.outputs] == [
+                    each.name for each in compiled.outputs
+                ]:
+                    self._seen_outputs = tuple(job.program.outputs)
+        checks = job.options.long_to_int
+        self._longs = [n for n, info in enumerate(inputs) if checks and info.dtype == np.int64]
+        # A result's size may depend on the data, so only a run can refuse an out= array.
+        return inputs, [TensorInfo(info.name) for info in self._seen_outputs]
+
+    def _infos_of(self, signature: Signature) -> list[TensorInfo]:
+        known = self._compiled.job.program.inputs
+        return [known.get(info.name, info) for info in signature.infos()]
+
+    def _current_job(self) -> Job:
+        engine = None if self._runner is None else self._runner.serialized_engine()
+        return replace(self._compiled.job, engine=engine or self._compiled.job.engine)
+
+    def _admit_inputs(self, given: Any, held: list[Memory]) -> list[Any]:
+        if self._runner is None:
+            self._learn(given)
+        return Backend._admit_inputs(self, given, held)
+
+    def _learn(self, given: Any) -> None:
+        """Compile for a first call. If that fails, nothing has been learned."""
+        from fdhw.backends.poros.compiler import compile_job
+        from fdhw.backends.poros.prewarm import Prewarm, private_copy
+
+        job = self._compiled.job
+        signature = signature_of_call(job.program.parameters, given)
+        tensors = Tensors("input", self._infos_of(signature), self.device)
+        values = enumerate(tensors.in_order(given))
+        adopted = [tensors.adopt_input(place, value, self._cast) for place, value in values]
+        tensors.check_input_shapes([array.shape for array in adopted])
+        arrays = [
+            private_copy(tensors.conform_input(place, array), tensors.labels[place])
+            for place, array in enumerate(adopted)
+        ]
+        job = replace(job, prewarm=Prewarm(signature, [arrays]), is_learned=True)
+        with ExitStack() as leases:
+            compiled = compile_job(job, self.device, self._stream, leases)
+        self.declare(*self._adopt(compiled))
+
+    def _check_longs(self, inputs: Sequence[Any]) -> None:
+        for place in self._longs:
+            array = inputs[place]
+            values = array.numpy() if isinstance(array, DeviceArray) else array
+            check_fits_int32(values, self._inputs.labels[place])
+
+    def _noted(self, results: Sequence[Array]) -> Sequence[Array]:
+        forms = [(result.shape, result.dtype) for result in results]
+        if forms != self._last_results:
+            self._last_results = forms
+            self._seen_outputs = tuple(
+                _widened(info, *form) for info, form in zip(self._seen_outputs, forms, strict=True)
+            )
+        return results
+
+
+def _import_torch() -> None:
+    try:
+        importlib.import_module("torch")
+    except (ImportError, OSError) as error:
+        raise UnavailableError(
+            f"this model needs torch, which does not import ({error}): pip install 'fdhw[torch]'"
+        ) from error
+
+
+def _any_size(info: TensorInfo) -> TensorInfo:
+    return TensorInfo(info.name, (-1,) * len(info.shape or ()), info.dtype)
+
+
+def _widened(info: TensorInfo, shape: Shape, dtype: np.dtype[Any] | None = None) -> TensorInfo:
+    """Return ``info`` loosened so that it covers one more example."""
+    wider = None if info.shape is None else covering([info.shape, shape])
+    keeps_dtype = dtype is None or info.dtype is None or dtype == info.dtype
+    if wider == info.shape and keeps_dtype:
+        return info
+    return TensorInfo(info.name, wider, info.dtype if keeps_dtype else None)

@@ -1,0 +1,169 @@
+"""From a program and prewarm data to something that runs: TensorRT if it can, else torch."""
+
+from __future__ import annotations
+
+import logging
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
+
+import torch
+
+from fdhw.backends.poros import placement
+from fdhw.backends.poros.forward import CPU, Reference, reference_of
+from fdhw.backends.poros.guest import quietly, summary, tf32_allowed
+from fdhw.backends.poros.prewarm import Prewarm, covering_infos
+from fdhw.backends.poros.program import NotPossibleError, Program, Variant
+from fdhw.backends.poros.runner import CpuRunner, Runner
+from fdhw.backends.poros.settings import Options, Plan, check_fits_int32
+from fdhw.backends.poros.tuning import Tuner
+from fdhw.device import Device
+from fdhw.errors import InputError, ModelError, UnavailableError
+from fdhw.info import TensorInfo
+
+if TYPE_CHECKING:
+    from fdhw import cuda
+
+logger = logging.getLogger("fdhw.poros")
+
+
+@dataclass(frozen=True)
+class Job:
+    """What to compile, and what an earlier compilation of it left."""
+
+    program: Program
+    options: Options
+    prewarm: Prewarm | None = None
+    # The data is a first call's, which says nothing of the shapes to come.
+    is_learned: bool = False
+    engine: bytes | None = None
+    # The winner on each kind of device.
+    variants: dict[str, Variant] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """A job's result. Until there is data, it has no ``runner``."""
+
+    job: Job
+    device: Device
+    plan: Plan
+    runner: Runner | None = None
+    outputs: tuple[TensorInfo, ...] = ()
+
+
+def compile_job(job: Job, choice: Any, stream: Any, leases: ExitStack) -> Compiled:
+    """Compile for the device ``choice``, which stays open for as long as ``leases`` does."""
+    forced = job.options.engine == "tensorrt"
+    if forced and (job.prewarm is None or job.is_learned):
+        raise InputError("engine='tensorrt' needs prewarm data, to know the shapes to build for")
+    device = leases.enter_context(placement.leased("cuda" if forced and choice is None else choice))
+    if device.kind == "cpu" and (forced or stream is not None):
+        raise InputError(f"{'TensorRT' if forced else 'a stream'} needs a GPU, not the CPU")
+    with quietly():
+        if job.prewarm is not None:
+            for arrays in job.prewarm.sets if job.options.long_to_int else ():
+                for name, array in zip(job.prewarm.signature.names, arrays, strict=True):
+                    check_fits_int32(array, f"input {name!r}")
+            job = replace(job, program=job.program.specialized(job.prewarm))
+        reason = _why_not_tensorrt(job, device, is_chosen=choice is not None)
+        reference = None
+        if reason is None and job.prewarm is not None:
+            try:
+                _check_lowerable(job)
+                reference = _reference(job, job.prewarm, device)
+                return _on_tensorrt(job, job.prewarm, reference, device, stream)
+            except NotPossibleError as error:
+                if forced:
+                    raise ModelError(f"the model cannot run on TensorRT: {error}") from error
+                reason = str(error)
+        if placement.torch_device(device) is None:
+            problem = f"torch {torch.__version__} cannot use {device}"
+            if choice is not None or stream is not None:
+                raise UnavailableError(
+                    f"the model needs torch to run it ({reason}), but {problem}: install a CUDA "
+                    "build of torch, or pass device='cpu'"
+                )
+            reason = f"{reason}; {problem}, so it runs on the CPU"
+            device = leases.enter_context(placement.leased("cpu"))
+        plan = Plan("torch", str(reason))
+        if job.prewarm is None:
+            return Compiled(job, device, plan)
+        return _on_torch(job, job.prewarm, reference, device, stream, plan)
+
+
+def _why_not_tensorrt(job: Job, device: Device, *, is_chosen: bool) -> str | None:
+    if job.options.engine == "torch":
+        return "engine='torch' was asked for"
+    if device.kind == "cpu":
+        return "the device is the CPU" if is_chosen else "there is no GPU, so it runs on the CPU"
+    if job.prewarm is None or job.is_learned:
+        return "there is no prewarm data to build an engine for"
+    from fdhw.backends import tensorrt
+
+    try:
+        tensorrt.installation()
+    except UnavailableError as error:
+        if job.options.engine == "tensorrt":
+            raise
+        return f"TensorRT is not available: {error}"
+    return None
+
+
+def _check_lowerable(job: Job) -> None:
+    try:
+        count = job.program.count_operators()
+    except Exception as error:  # freezing raises many types
+        raise NotPossibleError(f"the graph cannot be lowered: {summary(error)}") from error
+    threshold = job.options.unconst_ops_threshold
+    if count <= threshold and job.options.engine != "tensorrt":
+        raise NotPossibleError(
+            f"the graph is too small for TensorRT: {count} operators, "
+            f"and unconst_ops_threshold is {threshold}"
+        )
+
+
+def _reference(job: Job, prewarm: Prewarm, device: Device) -> Reference:
+    where = placement.torch_device(device) or CPU
+    if where.type == "cpu":
+        return reference_of(job.program, prewarm)
+    with torch.cuda.device(where), tf32_allowed(False):
+        return reference_of(job.program, prewarm, where)
+
+
+def _outputs(reference: Reference) -> tuple[TensorInfo, ...]:
+    return tuple(covering_infos(reference.layout.names, reference.sets))
+
+
+def _on_tensorrt(
+    job: Job, prewarm: Prewarm, reference: Reference, device: Device, stream: Any
+) -> Compiled:
+    from fdhw.backends.poros.engine import open_engine
+    from fdhw.backends.poros.lowering import Lowering
+
+    lowering = Lowering(job.program, prewarm, reference.layout, job.options)
+    runner, reason = open_engine(lowering, reference, job.engine, device, stream)
+    plan = Plan("tensorrt", reason)
+    return Compiled(replace(job, engine=None), device, plan, runner, _outputs(reference))
+
+
+def _on_torch(
+    job: Job, prewarm: Prewarm, reference: Reference | None, device: Device, stream: Any, plan: Plan
+) -> Compiled:
+    reference = reference or _reference(job, prewarm, device)
+    options, known = job.options, job.variants.get(device.kind)
+    where = placement.torch_device(device)
+    tuner = Tuner(job.program, prewarm, reference, where, options.fp16, options.tf32)
+    runner: Runner
+    if device.kind == "cpu":
+        forward = tuner.best(None if job.is_learned else partial, known)
+        runner = CpuRunner(forward)
+    else:
+        from fdhw.backends.poros.gpu import tuned_runner
+
+        gpu = cast("cuda.Device", device)
+        runner, forward = tuned_runner(tuner, gpu, stream, known, race=not job.is_learned)
+    logger.info("running on torch (%s) on %s: %s", forward.variant, device, plan.reason)
+    job = replace(job, variants={**job.variants, device.kind: forward.variant})
+    return Compiled(job, device, plan, runner, _outputs(reference))

@@ -1,0 +1,168 @@
+"""Run a module with torch on a GPU, moving its data with ``fdhw.cuda``."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fdhw import cuda, dtypes
+from fdhw.arrays import DeviceArray
+from fdhw.backends.arguments import Array
+from fdhw.backends.poros.forward import Forward
+from fdhw.backends.poros.graphs import CALLS_TO_ENTER, Graphs, stepper
+from fdhw.backends.poros.guest import reporting, tf32_allowed, translated
+from fdhw.backends.poros.program import Variant
+from fdhw.backends.poros.runner import Runner
+from fdhw.backends.poros.tensors import Tensor, to_numpy
+from fdhw.backends.poros.torch_cuda import TorchCuda
+from fdhw.backends.poros.tuning import Tuner
+from fdhw.errors import Error, OutOfMemoryError
+from fdhw.host import HostArray
+
+
+def tuned_runner(
+    tuner: Tuner, device: cuda.Device, stream: Any, known: Variant | None, *, race: bool
+) -> tuple[GpuRunner, Forward]:
+    """Return a warm runner for the best variant, and that variant."""
+    with reporting(f"torch cannot use {device}"):
+        gpu = TorchCuda(device, stream)
+    try:
+        with gpu.current(), tf32_allowed(tuner.tf32):
+            forward = tuner.best(stepper(gpu) if race else None, known)
+        return GpuRunner(forward, gpu, tuner.tf32, tuner.prewarm.sets), forward
+    except BaseException:
+        gpu.close()
+        raise
+
+
+class GpuRunner(Runner):
+    """A repeated shape costs one copy in, one graph launch and one copy out."""
+
+    def __init__(
+        self, forward: Forward, gpu: TorchCuda, tf32: bool, sets: Sequence[Sequence[HostArray]]
+    ) -> None:
+        self._gpu = gpu
+        self._stream = gpu.stream
+        self._tf32 = tf32
+        self._sets = sets
+        self._start_afresh(forward)
+        self.graphs = Graphs(self._forward, gpu)
+        nothing = [None] * len(forward.layout.names)
+        for arrays in sets:
+            for _ in range(CALLS_TO_ENTER):
+                self.infer(arrays, nothing)
+        self._start_afresh(forward)  # prewarming must not count in a module's state
+
+    def infer(self, inputs: Sequence[Any], out: Sequence[Any]) -> Sequence[Array]:
+        return self._call(inputs, out, waits=True)
+
+    def enqueue(self, inputs: Sequence[Any], out: Sequence[Any]) -> Sequence[Array]:
+        return self._call(inputs, out, waits=False)
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()
+
+    def clone(self, stream: Any) -> Runner:
+        gpu = type(self._gpu)(self._stream.device, stream)
+        try:
+            return GpuRunner(self._forward, gpu, self._tf32, self._sets)
+        except BaseException:
+            gpu.close()
+            raise
+
+    def close(self) -> None:
+        try:
+            self._gpu.close()
+        finally:
+            self.graphs.clear()
+
+    def _start_afresh(self, forward: Forward) -> None:
+        with reporting("the model cannot be copied"), self._gpu.current():
+            self._forward = forward.fresh()
+
+    def _call(self, inputs: Sequence[Any], out: Sequence[Any], *, waits: bool) -> list[Array]:
+        stream = self._stream
+        reads = [array for array in inputs if isinstance(array, DeviceArray)]
+        results: list[Array] = []  # a download's target must outlive it, on failure too
+        try:
+            with self._gpu.current():
+                stream._before(reads, ())
+                try:
+                    outputs = self._launch(inputs, waits)
+                    for tensor, target in zip(outputs, out, strict=True):
+                        self._deliver(tensor, target, waits, results)
+                finally:
+                    stream._after(reads, ())
+                    if waits:
+                        stream.synchronize()
+        except Error:
+            raise
+        except Exception as error:
+            raise translated(error, f"torch failed on {stream.device}") from error
+        return results
+
+    def _launch(self, inputs: Sequence[Any], waits: bool) -> Sequence[Tensor]:
+        shapes = tuple([array.shape for array in inputs])
+        replay = self.graphs.get(shapes)
+        if replay is not None:
+            for tensor, array in zip(replay.inputs, inputs, strict=True):
+                self._fill(tensor, array, waits)
+            replay.graph.replay()
+            return replay.outputs
+        is_due = self.graphs.is_due(shapes)
+        tensors = [self._as_tensor(array, waits, own=is_due) for array in inputs]
+        with tf32_allowed(self._tf32):
+            outputs = [self._gpu.result(tensor) for tensor in self._run(tensors)]
+            if is_due:
+                self.graphs.capture(shapes, tensors)
+        # An out= array may be one of the inputs, and is filled while other outputs still wait.
+        lent = {array.ptr for array in inputs if isinstance(array, DeviceArray)}
+        return [
+            self._gpu.result(each.clone()) if each.untyped_storage().data_ptr() in lent else each
+            for each in outputs
+        ]
+
+    def _run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        try:
+            return self._forward(tensors)
+        except OutOfMemoryError:
+            if not self._forward.module.is_pure:
+                raise
+        self._stream.device.empty_cache()
+        return self._forward(tensors)
+
+    def _as_tensor(self, array: Array, waits: bool, *, own: bool) -> Tensor:
+        if isinstance(array, DeviceArray) and not own:
+            return self._gpu.view(array)
+        tensor = self._gpu.empty(array.shape, array.dtype)
+        self._fill(tensor, array, waits)
+        return tensor
+
+    def _fill(self, tensor: Tensor, array: Array, waits: bool) -> None:
+        if isinstance(array, DeviceArray):
+            self._stream._copy(tensor.data_ptr(), array.ptr, array.nbytes)
+        else:
+            self._stream._upload(tensor.data_ptr(), array, waits_later=waits)
+
+    def _deliver(self, tensor: Tensor, target: Any, waits: bool, results: list[Array]) -> None:
+        """Start the copy of one output to ``target``, or to a new array, and add that."""
+        if tensor.device != self._gpu.device:  # a size, or another Python number
+            results.append(to_numpy(tensor, always_copy=True))
+            return
+        stream, shape = self._stream, tuple(tensor.shape)
+        dtype = dtypes.TORCH.to_numpy(tensor.dtype)
+        if target is None or target.shape != shape or target.dtype != dtype:
+            # The base class reports a target that does not fit.
+            target = stream.device._new_host_array(shape, dtype) if waits else None
+            target = stream.empty(shape, dtype) if target is None else target
+        results.append(target)
+        if isinstance(target, np.ndarray):
+            stream._download(target, tensor.data_ptr())
+            return
+        stream._before((), (target,))
+        try:
+            stream._copy(target.ptr, tensor.data_ptr(), target.nbytes)
+        finally:
+            stream._after((), (target,))

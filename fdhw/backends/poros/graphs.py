@@ -1,0 +1,129 @@
+"""A bounded set of CUDA graphs, one for each input shape that repeats."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fdhw.backends.poros.forward import Forward, difference
+from fdhw.backends.poros.guest import summary
+from fdhw.backends.poros.program import NotPossibleError
+from fdhw.backends.poros.tensors import Tensor, view_in_numpy
+from fdhw.backends.poros.torch_cuda import TorchCuda
+from fdhw.backends.poros.tuning import WARM_RUNS
+from fdhw.backends.poros.watching import obstacle_to_capture
+
+logger = logging.getLogger("fdhw.poros")
+
+MOST_GRAPHS = 16
+# A capture costs several runs, so a shape must recur often to displace another.
+CALLS_TO_ENTER, CALLS_TO_DISPLACE = 2, 32
+_MOST_COUNTED = 4096
+
+
+@dataclass(frozen=True)
+class Replay:
+    """A graph, and the tensors whose addresses it has. A launch of any graph spoils ``outputs``."""
+
+    graph: Any
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+
+
+class Graphs:
+    """The graphs of one module on one stream. ``obstacle`` says why there will be no new ones."""
+
+    def __init__(self, forward: Forward, gpu: TorchCuda) -> None:
+        self._forward = forward
+        self._gpu = gpu
+        self._replays: dict[Hashable, Replay] = {}  # the least recently used comes first
+        self._calls: Counter[Hashable] = Counter()
+        self.obstacle: str | None = None
+        if not forward.module.is_pure:
+            self.obstacle = "the module keeps state, or runs code other than torch's operators"
+        elif forward.signature.takes_numbers:
+            self.obstacle = "the module takes Python numbers"
+
+    def get(self, shapes: Hashable) -> Replay | None:
+        """Return the graph for ``shapes``, if there is one."""
+        replay = self._replays.pop(shapes, None)
+        if replay is not None:
+            self._replays[shapes] = replay
+        return replay
+
+    def is_due(self, shapes: Hashable) -> bool:
+        """Count a call that has no graph, and tell whether it deserves one now."""
+        if self.obstacle is not None:
+            return False
+        if len(self._calls) >= _MOST_COUNTED:
+            self._calls.clear()
+        self._calls[shapes] += 1
+        is_full = len(self._replays) >= MOST_GRAPHS
+        return self._calls[shapes] >= (CALLS_TO_DISPLACE if is_full else CALLS_TO_ENTER)
+
+    def capture(self, shapes: Hashable, inputs: Sequence[Tensor]) -> Replay | None:
+        """Make a graph over ``inputs``, on which the module has just run well, and keep them."""
+        self._calls.pop(shapes, None)
+        if self.obstacle is not None:
+            return None
+        try:
+            replay = self._checked_replay(inputs)
+        except Exception as error:  # the model still runs without a graph, whatever went wrong
+            self.obstacle = summary(error)
+            logger.info("no CUDA graph is used: %s", self.obstacle)
+            return None
+        self._replays[shapes] = replay
+        if len(self._replays) > MOST_GRAPHS:  # the check has waited for the stream
+            del self._replays[next(iter(self._replays))]
+        return replay
+
+    def clear(self) -> None:
+        """Drop every graph. The stream must be idle."""
+        self._replays.clear()
+
+    def _checked_replay(self, inputs: Sequence[Tensor]) -> Replay:
+        def work() -> list[Tensor]:
+            return [self._gpu.result(tensor) for tensor in self._forward(inputs)]
+
+        if obstacle := obstacle_to_capture(lambda: self._forward(inputs), self._gpu.device):
+            raise NotPossibleError(obstacle)
+        for _ in range(WARM_RUNS):  # TorchScript may compile kernels for a new shape
+            results = work()
+        if not _launches_anything(results, inputs):
+            raise NotPossibleError("the module computes nothing")
+        expected = [view_in_numpy(tensor.cpu()).copy() for tensor in results]
+        # Graphs can share memory, since each one's outputs are copied before the next launch.
+        sibling = next((replay.graph for replay in self._replays.values()), None)
+        graph, outputs = self._gpu.capture(work, sibling)
+        graph.replay()
+        for right, tensor in zip(expected, outputs, strict=True):
+            if problem := difference(right, view_in_numpy(tensor.cpu()), reduced=False):
+                raise NotPossibleError(f"a replayed output {problem}")
+        return Replay(graph, inputs, outputs)
+
+
+def stepper(gpu: TorchCuda) -> Callable[[Forward, list[Tensor]], Callable[[], None]]:
+    """Return the tuner's way to time a variant: as a graph if it can be one."""
+
+    def prepare(forward: Forward, inputs: list[Tensor]) -> Callable[[], None]:
+        replay = Graphs(forward, gpu).capture(None, inputs)
+
+        def step() -> None:
+            if replay is None:
+                forward(inputs)
+            else:
+                replay.graph.replay()
+            gpu.stream.synchronize()
+
+        return step
+
+    return prepare
+
+
+def _launches_anything(results: Sequence[Tensor], inputs: Sequence[Tensor]) -> bool:
+    """torch warns of an empty graph."""
+    given = {tensor.untyped_storage().data_ptr() for tensor in inputs}
+    return any(each.numel() and each.untyped_storage().data_ptr() not in given for each in results)

@@ -1,0 +1,108 @@
+"""Lower a program to the ONNX model and the shape ranges that TensorRT builds from."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fdhw.backends.poros.guest import quietly, summary
+from fdhw.backends.poros.prewarm import Prewarm
+from fdhw.backends.poros.program import NotPossibleError, Program
+from fdhw.backends.poros.results import Layout
+from fdhw.backends.poros.settings import Options
+from fdhw.shapes import Shape
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """How one program, with its prewarm data and options, becomes an engine."""
+
+    program: Program
+    prewarm: Prewarm
+    layout: Layout
+    options: Options
+
+    @property
+    def input_names(self) -> list[str]:
+        """The engine's name for each input. It has none for those that the graph ignores."""
+        return _usable(self.prewarm.signature.names, "input", ())
+
+    @property
+    def output_names(self) -> list[str]:
+        """The engine's name for each output."""
+        return _usable(self.layout.names, "output", self.input_names)
+
+    def lower(self) -> tuple[bytes, dict[str, Any]]:
+        """Return the ONNX model and the options to build it with, or raise ``NotPossibleError``."""
+        try:
+            import onnx
+
+            with quietly():
+                names = self.input_names, self.output_names
+                model = onnx.load_from_string(
+                    self.program.to_onnx(self.prewarm, self.layout, *names)
+                )
+            _check_names(model.graph, *names)
+            if self.options.long_to_int:
+                _take_int32(model.graph)
+            data = model.SerializeToString()
+        except Exception as error:  # the exporters raise many types
+            raise NotPossibleError(f"the graph cannot be lowered: {summary(error)}") from error
+        ranges = self.ranges()
+        options = self.options
+        return data, {
+            "shapes": {each.name: ranges[each.name] for each in model.graph.input},
+            "fp16": options.fp16,
+            "tf32": options.tf32,
+            "workspace": options.workspace,
+        }
+
+    def ranges(self) -> dict[str, tuple[Shape, Shape, Shape]]:
+        """Return each input's least, typical and greatest shape, whatever the sets' order."""
+        sets = [[array.shape for array in arrays] for arrays in self.prewarm.sets]
+        by_size = sorted(sets, key=lambda shapes: (sum(map(np.prod, shapes)), shapes))
+        typical = by_size[len(by_size) // 2]
+        ranges = {}
+        for place, name in enumerate(self.input_names):
+            axes = list(zip(*(shapes[place] for shapes in sets), strict=True))
+            ranges[name] = tuple(map(min, axes)), typical[place], tuple(map(max, axes))
+        return ranges
+
+
+def _usable(names: Sequence[str], role: str, taken: Sequence[str]) -> list[str]:
+    """The exporter refuses numbers and renames what looks like its own ``name.1``."""
+    return [
+        name if name.isidentifier() and name.isascii() and name not in taken else f"{role}__{place}"
+        for place, name in enumerate(names)
+    ]
+
+
+def _check_names(graph: Any, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+    takes, gives = ([value.name for value in values] for values in (graph.input, graph.output))
+    if not set(takes) <= set(inputs) or gives != list(outputs):
+        raise NotPossibleError(f"the exported graph takes {takes} and gives {gives}")
+
+
+def _take_int32(graph: Any) -> None:
+    """Make int64 inputs int32. They are widened at once, so no sum or product can wrap."""
+    from onnx import TensorProto, helper
+
+    for value in graph.input:
+        if value.type.tensor_type.elem_type == TensorProto.INT64:
+            value.type.tensor_type.elem_type = TensorProto.INT32
+            wide = f"{value.name}__int64"
+            _redirect(graph, value.name, wide)
+            graph.node.insert(
+                0, helper.make_node("Cast", [value.name], [wide], to=TensorProto.INT64)
+            )
+
+
+def _redirect(graph: Any, old: str, new: str) -> None:
+    for node in graph.node:
+        node.input[:] = [new if name == old else name for name in node.input]
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _redirect(attribute.g, old, new)

@@ -1,0 +1,110 @@
+"""Check prewarm data, and learn a model's inputs from it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from fdhw import casting, dtypes
+from fdhw.arrays import DeviceArray
+from fdhw.backends.poros.signature import Parameter, Signature, split_arguments
+from fdhw.errors import InputError
+from fdhw.host import HostArray, as_host_array, cleaned
+from fdhw.info import TensorInfo
+from fdhw.shapes import covering, fits
+
+
+@dataclass(frozen=True)
+class Prewarm:
+    """Sets of input arrays, which agree in dtype and rank, and belong to no caller."""
+
+    signature: Signature
+    sets: Sequence[Sequence[HostArray]]
+
+    @property
+    def infos(self) -> list[TensorInfo]:
+        """The inputs that cover every set."""
+        return covering_infos(self.signature.names, self.sets)
+
+
+def covering_infos(names: Sequence[str], sets: Sequence[Sequence[HostArray]]) -> list[TensorInfo]:
+    """Describe tensors from examples of them, with -1 or ``None`` wherever those differ."""
+    return [
+        TensorInfo(
+            name,
+            covering(array.shape for array in arrays),
+            arrays[0].dtype if len({array.dtype for array in arrays}) == 1 else None,
+        )
+        for name, arrays in zip(names, zip(*sets, strict=True), strict=True)
+    ]
+
+
+def read_prewarm(
+    given: Any, parameters: Sequence[Parameter], declared: Mapping[str, TensorInfo], cast: bool
+) -> Prewarm:
+    """Return the ``prewarm`` option as private arrays. ``declared`` is what the file says."""
+    is_one_value = isinstance(given, Mapping | str | bytes) or hasattr(given, "dtype")
+    if is_one_value or not isinstance(given, Iterable):
+        raise InputError(
+            f"prewarm must be a list of input sets, such as [(x,)], not a {type(given).__name__}"
+        )
+    first: Signature | None = None
+    sets: list[list[HostArray]] = []
+    for number, values in enumerate(given):
+        what = f"prewarm set {number}"
+        signature, leaves = split_arguments(parameters, values, what)
+        first = first or signature
+        if signature.arguments != first.arguments:
+            raise InputError(f"{what} has inputs {signature.names}, but set 0 has {first.names}")
+        arrays = []
+        for place, (info, leaf) in enumerate(zip(signature.infos(), leaves, strict=True)):
+            label = f"input {info.name!r} of {what}"
+            info = declared.get(info.name, info)
+            is_number = signature.kinds[place] != "tensor"
+            array = _conformed(private_copy(leaf, label), info, label, cast or is_number)
+            if sets:
+                like = TensorInfo(info.name, (-1,) * sets[0][place].ndim, sets[0][place].dtype)
+                array = _conformed(array, like, label, cast, "set 0 has")
+            arrays.append(array)
+        sets.append(arrays)
+    if first is None:
+        raise InputError("prewarm is empty: give at least one input set, or leave it out")
+    return Prewarm(first, sets)
+
+
+def private_copy(value: Any, what: str) -> HostArray:
+    """Return a clean host copy of an array, wherever it is."""
+    if isinstance(value, torch.Tensor):
+        value = value.cpu()
+    elif isinstance(value, DeviceArray):
+        value = value.numpy()
+    elif hasattr(value, "__cuda_array_interface__"):
+        from fdhw import cuda
+
+        value = cuda.asarray(value).numpy()
+    elif isinstance(value, int | float):
+        value = np.array(value)
+    array = as_host_array(value, what)
+    try:
+        dtypes.TORCH.from_numpy(array.dtype)
+    except InputError as error:
+        raise InputError(f"{what}: {error}") from None
+    dtype = dtypes.as_dtype(array.dtype)
+    return cleaned(array, dtype).view(dtype).copy()
+
+
+def _conformed(
+    array: HostArray, info: TensorInfo, what: str, cast: bool, who: str = "the model takes"
+) -> HostArray:
+    if not fits(array.shape, info.shape):
+        raise InputError(f"{what} has shape {array.shape}, but {who} {info.shape}")
+    if info.dtype is None or array.dtype == info.dtype:
+        return array
+    if not cast:
+        raise InputError(f"{what} has dtype {array.dtype}, but {who} {info.dtype}")
+    casting.check_castable(array.dtype, info, what)
+    return casting.cast(array, info.dtype, what)

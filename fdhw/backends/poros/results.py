@@ -1,0 +1,67 @@
+"""Flatten what a module returns: depth first, in the module's own order."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from fdhw.backends.poros.tensors import Tensor, to_torch
+from fdhw.errors import ModelError
+from fdhw.formats.torch_archive import output_name
+
+# One step into a result: its part of the output's name, and the TorchScript that takes it.
+_Path = tuple[tuple[int | str, str], ...]
+
+
+class Layout:
+    """The outputs that a module gave once, and must give every time."""
+
+    def __init__(self, result: Any) -> None:
+        paths = [path for path, _ in _walk(result, ())]
+        self.names = [_name(path) for path in paths]
+        self.accessors = ["".join(code for _, code in path) for path in paths]
+        self._is_bare = paths == [()]
+        self._paths = paths
+        if not paths:
+            raise ModelError("the model returns no tensor")
+        if len(set(self.names)) < len(paths):
+            raise ModelError(f"the model's outputs do not have distinct names: {self.names}")
+
+    def flatten(self, result: Any) -> list[Tensor]:
+        """Return the tensors of ``result`` in the order of ``names``."""
+        if self._is_bare and type(result) is torch.Tensor:
+            return [result]
+        found = dict(_walk(result, ()))
+        if len(found) != len(self._paths) or any(path not in found for path in self._paths):
+            raise ModelError(
+                f"the model returned {[_name(path) for path in found]}, where it first returned "
+                f"{self.names}; its outputs must be the same for every input"
+            )
+        return [found[path] for path in self._paths]
+
+
+def _name(path: _Path) -> str:
+    return output_name([key for key, _ in path])
+
+
+def _walk(value: Any, path: _Path) -> Iterator[tuple[_Path, Tensor]]:
+    if isinstance(value, torch.Tensor):
+        yield path, value
+    elif isinstance(value, tuple | list):
+        fields = getattr(value, "_fields", range(len(value)))
+        for place, (key, item) in enumerate(zip(fields, value, strict=True)):
+            yield from _walk(item, (*path, (key, f"[{place}]")))
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _walk(item, (*path, (str(key), f"[{key!r}]")))
+    elif isinstance(value, int | float | complex | np.generic | np.ndarray):
+        yield path, to_torch(np.array(value, order="C"))
+    elif dataclasses.is_dataclass(value):
+        for field in dataclasses.fields(value):
+            yield from _walk(getattr(value, field.name), (*path, (field.name, f".{field.name}")))
+    elif value is not None:
+        raise ModelError(f"output {_name(path)!r} is a {type(value).__name__}, not a tensor")

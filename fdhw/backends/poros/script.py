@@ -1,0 +1,153 @@
+"""TorchScript programs."""
+
+from __future__ import annotations
+
+import copy
+import io
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from fdhw.backends.poros import script_graph
+from fdhw.backends.poros.exporting import script_to_onnx
+from fdhw.backends.poros.prewarm import Prewarm
+from fdhw.backends.poros.program import Module, NotPossibleError, Program, Variant
+from fdhw.backends.poros.results import Layout
+from fdhw.backends.poros.signature import SCALARS, Form, Parameter
+from fdhw.errors import ModelError
+from fdhw.formats.torch_archive import Archive
+
+_CPU = torch.device("cpu")
+
+
+class ScriptProgram(Program):
+    """A TorchScript archive. ``parameters`` renames those of one that was traced here."""
+
+    archive: Archive
+
+    def __init__(self, archive: Archive, parameters: Sequence[Parameter] | None = None) -> None:
+        self.archive = archive
+        module = self._load(_CPU)
+        if not module._c._has_method("forward"):
+            raise ModelError("the TorchScript module has no forward method")
+        self._has_hooks = bool(module._forward_hooks or module._forward_pre_hooks)
+        self.parameters = parameters or [
+            Parameter(each.name, _form(each.type), each.has_default_value(), each.kwarg_only)
+            for each in module.forward.schema.arguments[1:]
+        ]
+
+    def variants(self, fp16: bool) -> Iterator[Variant]:
+        if fp16:
+            yield Variant(frozen=True, precision="half")
+        yield Variant(frozen=True, precision="autocast" if fp16 else "full")
+        yield Variant(precision="autocast" if fp16 else "full")
+
+    def build(self, device: Any, variant: Variant) -> Module:
+        if not variant.frozen:
+            if variant.channels_last:
+                raise NotPossibleError("the module is not frozen")
+            return Module(partial(copy.deepcopy, self._load(device)))
+        module = self._freeze()
+        graph = module.graph
+        if variant.channels_last:
+            script_graph.use_channels_last(graph)
+        if variant.precision == "half":
+            script_graph.ask_for_half(graph)
+        _place(module, partial(_moved, device=device, half=variant.precision == "half"))
+        is_pure = not script_graph.has_state(graph) and not script_graph.is_opaque(graph)
+        return Module(
+            partial(_fresh_forward, module._c),
+            needs_own_inputs=not is_pure or script_graph.writes_to_inputs(graph),
+            keeps_outputs=False,
+            is_pure=is_pure,
+        )
+
+    def count_operators(self) -> int:
+        module = self._freeze()
+        if script_graph.has_state(module.graph):
+            raise NotPossibleError("the module keeps state between calls")
+        if script_graph.checks_values(module.graph):
+            raise NotPossibleError("the module raises an exception that depends on its data")
+        return sum(node.kind() != "prim::Constant" for node in script_graph.nodes(module.graph))
+
+    def to_onnx(
+        self, prewarm: Prewarm, layout: Layout, inputs: Sequence[str], outputs: Sequence[str]
+    ) -> bytes:
+        return script_to_onnx(self._load(_CPU), prewarm, layout, inputs, outputs)
+
+    def _load(self, device: Any) -> Any:
+        """Return a copy with a graph of its own, which can therefore be rewritten."""
+        module = torch.jit.load(io.BytesIO(self.archive.data), map_location=_CPU)
+        if module._c._has_method("forward"):
+            if hasattr(module, "training"):  # one that was saved frozen has no modes
+                module.eval()
+            torch._C._jit_pass_inline(module.graph)
+            _place(module, partial(_moved, device=device, half=False))
+        return module
+
+    def _freeze(self) -> Any:
+        if self._has_hooks:
+            raise NotPossibleError("freezing would drop the module's hooks")
+        module = self._load(_CPU)
+        return torch.jit.freeze(module) if hasattr(module, "training") else module
+
+
+def _fresh_forward(module: Any) -> Any:
+    # The copy has its own attributes, but shares the graph: its weights and its optimised plans.
+    return copy.deepcopy(module)._get_method("forward")
+
+
+def _place(module: Any, change: Callable[[Any], Any]) -> None:
+    """Apply ``change`` to all that ``forward`` reads, be it a constant or an attribute."""
+    script_graph.replace_constants(module.graph, change)
+    reads = [node for node in script_graph.nodes(module.graph) if node.kind() == "prim::GetAttr"]
+    names = {node.s("name") for node in reads if "Tensor" in str(node.output().type())}
+    changed: dict[int, tuple[Any, Any]] = {}  # so that tied weights stay tied
+    for part in module.modules():
+        own = {*part._parameters.keys(), *part._buffers.keys()}
+        for name in filter(part._c.hasattr, names | own):
+            old = part._c.getattr(name)
+            if id(old) not in changed:
+                changed[id(old)] = old, change(old)
+            if (new := changed[id(old)][1]) is not old:
+                part._c.setattr(name, new)
+
+
+def _moved(value: Any, *, device: Any, half: bool) -> Any:
+    """Return ``value`` as it should be on ``device``; the same object if nothing changes."""
+    if isinstance(value, torch.device):  # tracing records the device that it ran on
+        return value if value == device else device
+    if isinstance(value, list | tuple):
+        items = [_moved(item, device=device, half=half) for item in value]
+        same = all(new is old for new, old in zip(items, value, strict=True))
+        return value if same else (items if isinstance(value, list) else tuple(items))
+    if isinstance(value, dict):
+        old = list(value.values())
+        new = _moved(old, device=device, half=half)
+        return value if new is old else dict(zip(value, new, strict=True))
+    if not isinstance(value, torch.Tensor):
+        return value
+    if not value.dim() and value.dtype in (torch.int64, torch.float64):
+        return value  # a Python number: on a GPU, arithmetic on sizes would have to wait for it
+    tensor = value.detach() if value.requires_grad else value
+    if half and tensor.dtype == torch.float32:
+        narrow = tensor.half()
+        if (narrow.isinf() & tensor.isfinite()).any():
+            raise NotPossibleError("a constant is too large for float16")
+        tensor = narrow
+    return tensor.to(device)
+
+
+def _form(annotation: Any) -> Form:
+    """Return the simplest form of a TorchScript type, or ``None`` if it has none."""
+    kind = annotation.kind()
+    if kind == "TensorType" or str(annotation) in SCALARS:
+        return "tensor" if kind == "TensorType" else str(annotation)
+    if kind == "OptionalType":
+        return _form(annotation.getElementType())
+    if kind in ("ListType", "TupleType"):
+        forms = [_form(item) for item in annotation.containedTypes()]
+        return None if None in forms else [kind.removesuffix("Type").lower(), forms]
+    return None

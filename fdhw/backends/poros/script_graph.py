@@ -1,0 +1,123 @@
+"""Read and rewrite TorchScript graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from fdhw.backends.poros.program import NotPossibleError
+from fdhw.backends.poros.tensors import Tensor
+
+_OPAQUE = {"prim::CallMethod", "prim::CallFunction", "prim::PythonOp", "prim::fork"}
+_CONVOLUTIONS = {"aten::conv2d", "aten::_convolution", "aten::conv_transpose2d"}
+_SEES_STRIDES = {"view", "view_as", "as_strided", "as_strided_", "stride", "resize_", "set_"}
+_READS_VALUES = {
+    *("Bool", "Int", "Float", "IntImplicit", "FloatImplicit", "ScalarImplicit"),
+    *("item", "tolist", "equal", "allclose", "is_nonzero"),
+}
+_FLOAT32, _FLOAT16 = 6, 5  # how a graph numbers them
+
+
+def nodes(block: Any) -> Iterator[Any]:
+    """Yield every node, those inside branches and loops included."""
+    for node in list(block.nodes()):
+        yield node
+        for inner in node.blocks():
+            yield from nodes(inner)
+
+
+def replace_constants(graph: Any, change: Callable[[Any], Any]) -> None:
+    """Replace each tensor, tensor container and device with what ``change`` makes of it."""
+    for node in nodes(graph):
+        if node.kind() != "prim::Constant" or not node.hasAttribute("value"):
+            continue
+        value = node.output()
+        if any(word in str(value.type()) for word in ("Tensor", "Device")):
+            old = value.toIValue()
+            if (new := change(old)) is not old:
+                value.replaceAllUsesWith(_constant(graph, new, node))
+                node.destroy()
+
+
+def ask_for_half(graph: Any) -> None:
+    """Make the operators that are told to give float32 give float16."""
+    for node in nodes(graph):
+        if node.kind().startswith("aten::") and "dtype" in node.schema():
+            arguments = torch._C.parse_schema(node.schema()).arguments
+            for place, (argument, value) in enumerate(zip(arguments, node.inputs(), strict=False)):
+                if argument.name == "dtype" and value.toIValue() == _FLOAT32:
+                    node.replaceInput(place, _constant(graph, _FLOAT16, node))
+
+
+def use_channels_last(graph: Any) -> None:
+    """Store convolutions' weights channels-last, which their results then follow."""
+    convolutions = [
+        node
+        for node in nodes(graph)
+        if node.kind() in _CONVOLUTIONS and _is_image_weight(node.inputsAt(1).toIValue())
+    ]
+    if not convolutions:
+        raise NotPossibleError("there is no 2-D convolution")
+    aliases = graph.alias_db()
+    strided = [node for node in nodes(graph) if _operator(node) in _SEES_STRIDES]
+    for node in strided:
+        is_reshape = node.kind() == "aten::view" and str(node.inputsAt(1).type()) == "List[int]"
+        if not is_reshape or aliases.has_writers(node.output()):
+            raise NotPossibleError(f"{node.kind()} depends on the memory layout")
+    for node in strided:  # a view that is only read may as well be a copy
+        reshape = graph.create("aten::reshape", list(node.inputs())).insertBefore(node)
+        node.output().replaceAllUsesWith(reshape.output())
+        node.destroy()
+    for node in convolutions:
+        weight = node.inputsAt(1).toIValue().contiguous(memory_format=torch.channels_last)
+        node.replaceInput(1, _constant(graph, weight, node))
+    torch._C._jit_pass_dce(graph)
+
+
+def is_opaque(graph: Any) -> bool:
+    """Tell whether the graph calls code whose effects cannot be read from it."""
+    return any(node.kind() in _OPAQUE for node in nodes(graph))
+
+
+def has_state(frozen_graph: Any) -> bool:
+    """Tell whether a run changes the module. Freezing leaves only attributes that change."""
+    return bool(next(frozen_graph.inputs()).uses())
+
+
+def writes_to_inputs(graph: Any) -> bool:
+    """Tell whether a run may change an argument."""
+    aliases = graph.alias_db()
+    return any(aliases.has_writers(value) for value in list(graph.inputs())[1:])
+
+
+def checks_values(block: Any, derived: set[int] | None = None, guarded: bool = False) -> bool:
+    """Tell whether the graph raises an exception for some tensor values, as opposed to shapes."""
+    derived = set() if derived is None else derived
+    for node in block.nodes():
+        if guarded and node.kind() == "prim::RaiseException":
+            return True
+        depends = any(value.unique() in derived for value in node.inputs())
+        if any(checks_values(inner, derived, guarded or depends) for inner in node.blocks()):
+            return True
+        results = [value for inner in node.blocks() for value in inner.outputs()]
+        reads = _operator(node) in _READS_VALUES and str(node.inputsAt(0).type()) == "Tensor"
+        if reads or depends or any(value.unique() in derived for value in results):
+            numbers = (value for value in node.outputs() if str(value.type()) != "Tensor")
+            derived.update(value.unique() for value in numbers)
+    return False
+
+
+def _operator(node: Any) -> str:
+    return str(node.kind().partition("::")[2])
+
+
+def _is_image_weight(weight: Tensor) -> bool:
+    return isinstance(weight, torch.Tensor) and weight.dim() == 4
+
+
+def _constant(graph: Any, value: Any, before: Any) -> Any:
+    constant = graph.insertConstant(value)
+    constant.node().moveBefore(before)
+    return constant

@@ -1,0 +1,121 @@
+"""Everything that the GPU runner asks of ``torch.cuda``, so that the rest runs anywhere."""
+
+from __future__ import annotations
+
+import gc
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from fdhw import cuda, dtypes
+from fdhw.arrays import DeviceArray
+from fdhw.backends.poros.program import NotPossibleError
+from fdhw.backends.poros.tensors import Tensor, plain
+from fdhw.shapes import Shape
+
+_POOL_SIZE = 32  # torch deals out this many streams of each priority, round and round
+
+_capturing = threading.Lock()  # torch allows a process one capture at a time
+_capture_streams: weakref.WeakValueDictionary[int, TorchCuda] = weakref.WeakValueDictionary()
+
+
+class TorchCuda:
+    """One stream of one GPU, as both fdhw and torch see it."""
+
+    def __init__(self, device: cuda.Device, borrow: Any = None) -> None:
+        self.device = torch.device("cuda", device.index)
+        self._gpu = device
+        self._capture_stream: Any = None
+        with device.current():
+            if borrow is None:
+                # torch caches memory and cuBLAS workspaces per stream, and never hears that one
+                # was destroyed. Its own streams last for ever.
+                self._stream = torch.cuda.Stream(self.device)
+                self.stream = cuda.Stream(device, self._stream.cuda_stream)
+            else:
+                self.stream = cuda.Stream(device, borrow)
+                self._stream = (
+                    torch.cuda.default_stream(self.device)
+                    if self.stream.handle in (0, 1)
+                    else torch.cuda.ExternalStream(self.stream.handle, self.device)
+                )
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Send this thread's torch work here, and then restore its device and stream."""
+        with self._gpu.current(), torch.cuda.stream(self._stream):
+            yield
+
+    def empty(self, shape: Shape, dtype: Any) -> Tensor:
+        """Allocate a tensor of a numpy ``dtype``."""
+        return torch.empty(shape, dtype=dtypes.TORCH.from_numpy(dtype), device=self.device)
+
+    def view(self, array: DeviceArray) -> Tensor:
+        """Return a tensor over an array's memory, with no ordering and no ownership."""
+        if not array.nbytes:
+            return self.empty(array.shape, array.dtype)
+        interface = {"version": 2, "shape": (array.nbytes,), "typestr": "|u1"}
+        exporter = SimpleNamespace(
+            __cuda_array_interface__={**interface, "data": (array.ptr, False)}
+        )
+        raw = torch.as_tensor(exporter, device=self.device)
+        return raw.view(dtypes.TORCH.from_numpy(array.dtype)).view(array.shape)
+
+    def result(self, tensor: Tensor) -> Tensor:
+        """Return a module's output in a form that can be copied by address."""
+        return plain(tensor)
+
+    def capture(self, work: Callable[[], Any], sibling: Any) -> tuple[Any, Any]:
+        """Return a graph of ``work`` and what that returned. It shares ``sibling``'s memory."""
+        with _capturing:
+            side = self._own_capture_stream()
+            self._stream.synchronize()
+            try:
+                with torch.cuda.stream(side):
+                    return self._record(work, None if sibling is None else sibling.pool())
+            except Exception:
+                # A capture that breaks leaves torch's random generator believing that it is
+                # still going on. One that ends well puts that right.
+                with suppress(Exception), torch.cuda.stream(side):
+                    self._record(lambda: torch.zeros(1, device=self.device), None)
+                raise
+
+    def close(self) -> None:
+        """Wait for the stream, and give it up."""
+        if self._capture_stream is not None:
+            _capture_streams.pop(self._capture_stream.cuda_stream, None)
+        self.stream.close()
+
+    def _record(self, work: Callable[[], Any], pool: Any) -> tuple[Any, Any]:
+        # Not torch.cuda.graph, which waits for the whole GPU and empties the caller's caches.
+        graph = torch.cuda.CUDAGraph()
+        collecting = gc.isenabled()
+        gc.disable()  # a finalizer's cudaFree would break the capture
+        try:
+            with self._gpu._gpu.capture_lock:
+                graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+                try:
+                    results = work()
+                finally:
+                    graph.capture_end()
+        finally:
+            if collecting:
+                gc.enable()
+        return graph, results
+
+    def _own_capture_stream(self) -> Any:
+        """A graph keeps its capture stream's cuBLAS workspace, so two models cannot share one."""
+        for _ in range(_POOL_SIZE if self._capture_stream is None else 0):
+            stream = torch.cuda.Stream(self.device, priority=-1)  # the pool that few others use
+            if stream.cuda_stream not in _capture_streams:
+                _capture_streams[stream.cuda_stream] = self
+                self._capture_stream = stream
+                break
+        if self._capture_stream is None:
+            raise NotPossibleError(f"{_POOL_SIZE} other models on this GPU have graphs")
+        return self._capture_stream

@@ -1,0 +1,107 @@
+"""Choose the fastest variant of a program that gives the original's results."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fdhw.backends.poros.forward import Forward, Reference, disagreement, torch_dtypes
+from fdhw.backends.poros.guest import reporting, summary
+from fdhw.backends.poros.prewarm import Prewarm
+from fdhw.backends.poros.program import Program, Variant
+from fdhw.backends.poros.tensors import to_torch
+
+logger = logging.getLogger("fdhw.poros")
+
+# TorchScript profiles on a graph's first run and optimises on its second.
+WARM_RUNS = 3
+
+_RACE_ROUNDS = 5
+_RACE_SECONDS = 5.0
+_CLEAR_WIN = 0.97
+# On a CPU, so short a run never repays the change of layout.
+_LEAST_CPU_SECONDS = 2e-3
+
+# Given a forward and its inputs, returns a function that runs it as it will be run, and waits.
+Stepper = Callable[[Forward, list[Any]], Callable[[], object]]
+
+
+@dataclass(frozen=True)
+class Tuner:
+    """Tries variants of ``program`` on a torch device."""
+
+    program: Program
+    prewarm: Prewarm
+    reference: Reference
+    device: Any
+    fp16: bool
+    tf32: bool
+
+    def best(self, stepper: Stepper | None, known: Variant | None = None) -> Forward:
+        """Return a warm forward. ``known`` won earlier; with no ``stepper``, nothing is timed."""
+        chosen = None if known is None else self._checked(known)
+        if chosen is None:
+            chosen = self._first_correct()
+            if stepper is not None:
+                chosen = self._faster_layout(chosen, stepper)
+        for arrays in self.prewarm.sets:
+            for _ in range(WARM_RUNS - 1):
+                chosen.on_host(arrays)
+        return chosen.fresh()  # prewarming must not count in a module's state
+
+    def _first_correct(self) -> Forward:
+        *faster, surest = self.program.variants(self.fp16)
+        for variant in faster:
+            if forward := self._checked(variant):
+                return forward
+        # Unchecked, since a model that draws random numbers agrees with nothing.
+        with reporting(f"the model cannot be put on {self.device}"):
+            return self._build(surest)
+
+    def _build(self, variant: Variant) -> Forward:
+        module = self.program.build(self.device, variant)
+        layout = self.reference.layout
+        forward = Forward(module, variant, self.device, self.prewarm.signature, layout)
+        forward.output_dtypes = torch_dtypes(self.reference.sets[0])
+        return forward
+
+    def _checked(self, variant: Variant) -> Forward | None:
+        try:
+            forward = self._build(variant)
+            sets = [forward.on_host(arrays) for arrays in self.prewarm.sets]
+            problem = disagreement(self.reference, sets, reduced=self.fp16 or self.tf32)
+        except Exception as error:  # torch's passes raise many types
+            problem = summary(error)
+        if problem is None:
+            return forward
+        logger.info("the variant (%s) is not used: %s", variant, problem)
+        return None
+
+    def _faster_layout(self, plain: Forward, stepper: Stepper) -> Forward:
+        largest = max(self.prewarm.sets, key=lambda arrays: sum(each.size for each in arrays))
+        tensors = [to_torch(array).to(self.device) for array in largest]
+        if self.device.type == "cpu" and _seconds(stepper(plain, tensors)) < _LEAST_CPU_SECONDS:
+            return plain
+        rival = self._checked(replace(plain.variant, channels_last=True))
+        if rival is None:
+            return plain
+        steps = stepper(plain, tensors), stepper(rival, tensors)
+        deadline = time.perf_counter() + _RACE_SECONDS
+        rounds: list[list[float]] = []
+        while len(rounds) < _RACE_ROUNDS and (not rounds or time.perf_counter() < deadline):
+            rounds.append([_seconds(step) for step in steps])
+        plain_seconds, rival_seconds = map(min, zip(*rounds, strict=True))
+        return rival if rival_seconds < plain_seconds * _CLEAR_WIN else plain
+
+
+def _seconds(step: Callable[[], object]) -> float:
+    """Return the better of two runs, so that one interruption does not decide."""
+    times = []
+    for _ in range(2):
+        start = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - start)
+    return min(times)

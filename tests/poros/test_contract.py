@@ -1,0 +1,25 @@
+from functools import partial
+
+import pytest
+
+import fdhw
+from fdhw.testing.contract import BackendContract, Subject
+
+
+def digits_subject(source, digits, *, stub=None, script=None, **options):
+    images, probs = digits["image"], digits["probs"]
+    parts = slice(0, 2), slice(2, 4), slice(4, 9)
+    samples = [({"image": images[part]}, {"output": probs[part]}) for part in parts]
+    prewarm = [(images[:2],), (images[:5],)]
+    load = partial(fdhw.load, source, prewarm=prewarm, **options)
+    return Subject(load, samples, atol=1e-5, stub=stub, script=script)
+
+
+class TestOnTheCpu(BackendContract):
+    @pytest.fixture
+    def subject(self, digits_script, digits):
+        script = (
+            "import fdhw, numpy, torch; model = fdhw.load(torch.nn.ReLU(), device='cpu'); "
+            "pending = model.enqueue(numpy.ones(3))"
+        )
+        return digits_subject(digits_script, digits, script=script, device="cpu")
