@@ -85,14 +85,8 @@ def select(shape: Shape, index: Any) -> tuple[int, Shape]:
 
     Unlike numpy, this refuses a slice that reaches past an axis rather than shortening it.
     """
-    # Rows of a cache are taken in every step of a decode loop, so they have a short path.
-    if type(index) is slice and shape and index.step is None:
-        start, stop = index.start, index.stop
-        if type(start) is int is type(stop) and 0 <= start < stop <= shape[0]:
-            row = shape[1:]
-            return start * math.prod(row), (stop - start, *row)
-    elif type(index) is int and shape and 0 <= index < shape[0]:
-        return index * math.prod(shape[1:]), shape[1:]
+    if (rows := _plain_rows(shape, index)) is not None:
+        return rows
     first, axis = 0, 0
     selected: list[int] = []
     spread = gaps = False
@@ -116,6 +110,33 @@ def select(shape: Shape, index: Any) -> tuple[int, Shape]:
     if gaps:
         raise InputError(f"index {index!r} of shape {shape} is not contiguous in memory")
     return first, as_shape(selected)
+
+
+def _plain_rows(shape: Shape, index: Any) -> tuple[int, Shape] | None:
+    """Answer ``[i]``, ``[a:b]`` and ``[:, a:b]`` quickly, as a decode loop needs."""
+    if type(index) is slice:
+        start, stop = index.start, index.stop
+        if (
+            type(start) is int is type(stop)
+            and index.step is None
+            and shape
+            and 0 <= start < stop <= shape[0]
+        ):
+            row = shape[1:]
+            return start * math.prod(row), (stop - start,) + row  # noqa: RUF005 (twice as fast)
+    elif type(index) is int:
+        if shape and 0 <= index < shape[0]:
+            return index * math.prod(shape[1:]), shape[1:]
+    elif type(index) is tuple and len(index) == 2 and shape[:1] == (1,):
+        whole = index[0]
+        if (
+            type(whole) is slice
+            and whole.start is whole.stop is whole.step is None
+            and type(index[1]) is not tuple
+        ):
+            rows = _plain_rows(shape[1:], index[1])
+            return rows and (rows[0], (1, *rows[1]))
+    return None
 
 
 def _one_key_per_axis(shape: Shape, index: Any) -> list[Any]:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from fdhw import casting
 from fdhw.arrays import DeviceArray, as_writable_array
@@ -40,10 +41,10 @@ class Tensors:
                 return [given[names[0]]] if len(names) == 1 else [given[name] for name in names]
             except KeyError:
                 pass
-        if kind is np.ndarray:
+        if kind is ndarray:
             values = [given]
-        elif isinstance(given, (list, tuple)):
-            values = list(given)
+        elif kind is list or isinstance(given, (list, tuple)):
+            values = [*given]
         elif isinstance(given, Mapping):
             self._check_names(given, partial)
             return [given.get(name) for name in names]
@@ -62,7 +63,7 @@ class Tensors:
 
     def is_ready(self, place: int, value: Any) -> bool:
         """Tell, quickly, whether ``value`` can go to a backend as it is, given the right shape."""
-        if type(value) is np.ndarray:
+        if type(value) is ndarray:
             return value.dtype is self.dtypes[place] and value.flags.carray
         return (
             type(value) is self._array_type
@@ -119,7 +120,7 @@ class Tensors:
         """Return a view through which an ``out=`` array is filled. ``shape`` is the result's."""
         what, info = self.labels[place], self.infos[place]
         array = None
-        if type(value) is not np.ndarray:
+        if type(value) is not ndarray:
             array = self.device._adopt_device_array(value, what, writable=True)
         if array is None:
             array = as_writable_array(value, f"the array for {what}")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import numpy as np
+from numpy import ndarray
 
 from fdhw.arrays import DeviceArray, Memory
 from fdhw.backends.arguments import Array, Tensors
@@ -209,7 +209,10 @@ class Backend(Resource, ABC):
             finally:
                 for memory in held:
                     memory._drop()
-                self._drop()
+                if self._closed:
+                    self._drop()
+                else:
+                    self._holds.pop()
 
     def _admit_inputs(self, given: Any, held: list[Memory]) -> list[Any]:
         tensors = self._inputs
@@ -221,7 +224,7 @@ class Backend(Resource, ABC):
             if not tensors.is_ready(place, array):
                 array = arrays[place] = tensors.adopt_input(place, array, self._cast)
                 unready += (place,)
-            if type(array) is not np.ndarray:
+            if type(array) is not ndarray:
                 array._memory._hold()
                 held.append(array._memory)
             shapes.append(array.shape)

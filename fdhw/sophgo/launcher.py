@@ -12,7 +12,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
+from numpy import empty, ndarray
 
 from fdhw.errors import DriverError
 from fdhw.formats.bmodel import IO_ALONE, Network, Stage
@@ -22,6 +22,7 @@ from fdhw.sophgo.link import Descriptor
 from fdhw.sophgo.pool import BlockPool
 from fdhw.sophgo.ports import MAX_IN_FLIGHT, Port, make_ports
 from fdhw.sophgo.runtime import Runtime
+from fdhw.sophgo.status import failure
 
 # In a file of many networks, a large tensor is usually state that never visits the host.
 _EAGER_BYTES = 2**20
@@ -40,6 +41,8 @@ class Launcher:
         # In these modes the chip works on private copies of the tensors.
         self.may_alias = network.addr_mode in (0, IO_ALONE)
         self._link, self._card = link, link.card
+        self._handle, self._address_of = link.handle, ffi.from_buffer
+        self._s2d, self._d2s = link.lib.bm_memcpy_s2d_partial, link.lib.bm_memcpy_d2s_partial
         self._shares_scratch = runtime.share_memory
         self._tickets = [0] * MAX_IN_FLIGHT  # the last launch that used each set of staging
         input_structs, self._inputs = make_ports(ffi, [stage.inputs for stage in network.stages])
@@ -103,15 +106,19 @@ class Launcher:
                 results[place] = self._true_shaped(port, result, out[place])
             else:
                 if result is None or result.shape != port.shape:
-                    result = results[place] = np.empty(port.shape, port.dtype)
-                if port.nbytes:
-                    self._link.read(port.staged, result, port.nbytes)
+                    result = results[place] = empty(port.shape, port.dtype)
+                if port.nbytes and (
+                    status := self._d2s(
+                        self._handle, self._address_of(result), port.staged, port.nbytes
+                    )
+                ):
+                    raise failure("bm_memcpy_d2s_partial", status)
             place += 1
         return results
 
     def enqueue(self, inputs: Sequence[Any], out: Sequence[Any]) -> list[DeviceArray]:
         """Launch, and return the results on the device without waiting for them."""
-        slot = self._free_slot() if np.ndarray in map(type, inputs) else None
+        slot = self._free_slot() if ndarray in map(type, inputs) else None
         self._bind_inputs(inputs, slot)
         results = list(map(self._bind_output, self._outputs, out))
         self.queue.latest = (self._start(slot, True), threading.current_thread())
@@ -189,7 +196,8 @@ class Launcher:
                 block = port.staged
                 if block is None or block is not port.staging[slot]:
                     block = self._stage(port, slot)
-                self._link.write(block, array, port.nbytes)
+                if status := self._s2d(self._handle, block, self._address_of(array), port.nbytes):
+                    raise failure("bm_memcpy_s2d_partial", status)
         return on_device
 
     def _bind_output(self, port: Port, target: DeviceArray | None) -> DeviceArray:
@@ -215,7 +223,7 @@ class Launcher:
             for port in self._ports:
                 card.check_unmapped(port.address, port.size)
         with card.lock:
-            if len(card.queues) > 1 and (on_device or self._shares_scratch):
+            if (on_device or self._shares_scratch) and len(card.queues) > 1:
                 card.wait(but=queue)  # other cores may be using the same memory
             try:
                 accepted = self._launch(*self._arguments)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import threading
 from typing import Any
 
-from fdhw.sophgo.status import failure
+from fdhw.sophgo.status import check, failure
 
 
 class Queue:
@@ -22,6 +22,7 @@ class Queue:
         # The last launch that was left running, and the thread that made it.
         self.latest: tuple[int, threading.Thread | None] = (0, None)
         self._lib = lib
+        self._thread_sync = lib.bm_thread_sync
         self._handle = handle
 
     def wait(self) -> None:
@@ -30,18 +31,24 @@ class Queue:
         if ticket != self.started:
             ticket, thread = self.started, None
         if ticket > self.finished:
-            mine = thread is not None and thread is threading.current_thread()
-            self.finish(ticket, "bm_thread_sync" if mine else "bm_handle_sync")
+            if thread is threading.current_thread():
+                self.finish(ticket)
+            else:
+                self._sync("bm_handle_sync")
+                self.finished = max(self.finished, ticket)
 
-    def finish(self, ticket: int, function: str = "bm_thread_sync") -> None:
-        """Wait for launch number ``ticket``; by default, one that this thread made."""
-        if self.cores is None:
-            if status := getattr(self._lib, function)(self._handle):
-                raise failure(function, status)
-        else:
-            function += "_from_core"
-            for core in self.cores:
-                if status := getattr(self._lib, function)(self._handle, core):
-                    raise failure(function, status)
+    def finish(self, ticket: int) -> None:
+        """Wait for launch number ``ticket``, which this thread made."""
+        if self.cores is not None:
+            self._sync("bm_thread_sync")
+        elif status := self._thread_sync(self._handle):
+            raise failure("bm_thread_sync", status)
         if ticket > self.finished:  # losing a race here costs one needless wait
             self.finished = ticket
+
+    def _sync(self, function: str) -> None:
+        if self.cores is None:
+            check(function, getattr(self._lib, function)(self._handle))
+        for core in self.cores or ():
+            on_core = f"{function}_from_core"
+            check(on_core, getattr(self._lib, on_core)(self._handle, core))
