@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fdhw.testing.bmodel_writer import bmodel
     from fdhw.testing.contract import BackendContract
+    from fdhw.testing.cuda import stub_cuda
     from fdhw.testing.paddle_mobile import stub_paddle_mobile
     from fdhw.testing.recording import Recording
     from fdhw.testing.records import Allocation, Call, StubViolation
@@ -25,6 +26,7 @@ __all__ = [
     "Subject",
     "bmodel",
     "fault_sweep",
+    "stub_cuda",
     "stub_paddle_mobile",
     "stub_sophgo",
 ]
@@ -41,6 +43,7 @@ _MODULES = {
     "Subject": "subject",
     "bmodel": "bmodel_writer",
     "fault_sweep": "sweep",
+    "stub_cuda": "cuda",
     "stub_paddle_mobile": "paddle_mobile",
     "stub_sophgo": "sophgo",
 }

@@ -25,3 +25,10 @@ def stub_paddle_mobile() -> Iterator[Stub]:
     """An open ``fdhw.testing.stub_paddle_mobile()``. Misuse or a leak fails the test."""
     with testing.stub_paddle_mobile() as stub:
         yield stub
+
+
+@pytest.fixture
+def stub_cuda() -> Iterator[Stub]:
+    """An open ``fdhw.testing.stub_cuda()``. A race, other misuse or a leak fails the test."""
+    with testing.stub_cuda() as stub:
+        yield stub

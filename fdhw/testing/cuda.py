@@ -1,0 +1,158 @@
+"""The stub of NVIDIA's libcudart."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+from fdhw.libraries import Library
+from fdhw.resources import Resource
+from fdhw.testing.records import Allocation, StubViolation
+from fdhw.testing.stub import Stub
+
+FILE = "libfdhw_stub_cuda.so"
+
+_NO_MEMORY, _UNKNOWN = 2, 999
+
+_WAITS = (
+    "cudaDeviceSynchronize",
+    "cudaEventQuery",
+    "cudaEventSynchronize",
+    "cudaMemcpy",
+    "cudaMemcpyAsync",
+    "cudaStreamQuery",
+    "cudaStreamSynchronize",
+)
+_ALLOCATES = ("cudaHostAlloc", "cudaHostRegister", "cudaMalloc", "cudaMallocHost")
+_OTHERS = (
+    "cudaDeviceGetAttribute",
+    "cudaEventCreate",
+    "cudaEventCreateWithFlags",
+    "cudaEventDestroy",
+    "cudaEventElapsedTime",
+    "cudaEventRecord",
+    "cudaFree",
+    "cudaFreeHost",
+    "cudaGetDevice",
+    "cudaGetDeviceCount",
+    "cudaGetDeviceProperties",
+    "cudaGraphDestroy",
+    "cudaGraphExecDestroy",
+    "cudaGraphInstantiate",
+    "cudaGraphInstantiateWithFlags",
+    "cudaGraphLaunch",
+    "cudaHostGetDevicePointer",
+    "cudaHostUnregister",
+    "cudaLaunchHostFunc",
+    "cudaMemGetInfo",
+    "cudaMemset",
+    "cudaMemsetAsync",
+    "cudaPointerGetAttributes",
+    "cudaSetDevice",
+    "cudaStreamBeginCapture",
+    "cudaStreamCreate",
+    "cudaStreamCreateWithFlags",
+    "cudaStreamCreateWithPriority",
+    "cudaStreamDestroy",
+    "cudaStreamEndCapture",
+    "cudaStreamGetFlags",
+    "cudaStreamIsCapturing",
+    "cudaStreamWaitEvent",
+)
+
+
+def stub_cuda(devices: int = 1, memory: int = 8 << 30, log: bool = True) -> CudaStub:
+    """Stand in for libcudart in a ``with`` block. ``memory`` is each device's, in bytes.
+
+    Asynchronous work runs only when something waits for it, so a missing wait shows on every run.
+    """
+    return CudaStub(FILE, devices=devices, memory=memory, log=log)
+
+
+class CudaStub(Stub):
+    """What ``stub_cuda`` gives."""
+
+    _kind = "cuda"
+    _header = "cudart"
+    _failures: ClassVar[Mapping[str, int]] = {
+        **dict.fromkeys(_WAITS + _OTHERS, _UNKNOWN),
+        **dict.fromkeys(_ALLOCATES, _NO_MEMORY),
+    }
+    _calls_back: ClassVar[Collection[str]] = _WAITS
+
+    _kernel_ids = itertools.count(1)
+
+    @property
+    def current_device(self) -> int:
+        """The calling thread's current device."""
+        return int(self._controls.stub_cuda_current_device())
+
+    @property
+    def pending(self) -> int:
+        """How many copies, fills and launches nothing has waited for yet."""
+        return int(self._controls.stub_cuda_pending())
+
+    def launch(
+        self,
+        stream: int,
+        kernel: Callable[[], object],
+        *,
+        reads: Iterable[tuple[int, int]] = (),
+        writes: Iterable[tuple[int, int]] = (),
+        name: str = "a kernel",
+    ) -> int:
+        """Enqueue a Python function on a raw stream as if it were a kernel, and return the status.
+
+        ``reads`` and ``writes`` are the ``(address, nbytes)`` that it reaches through ``read`` and
+        ``write``, and are checked for races. A capture records it, and each launch runs it again.
+        """
+        self._forget_finished_kernels()
+        ranges = [(*span, False) for span in reads] + [(*span, True) for span in writes]
+        number = next(self._kernel_ids)
+        self._kernels[number] = kernel
+        launch = self._raising(self._controls.stub_cuda_launch)
+        return int(launch(stream, name.encode(), number, ranges, len(ranges)))
+
+    def read(self, address: int, nbytes: int) -> bytes:
+        """Return device or pinned bytes as they are now, without running what is pending."""
+        data = bytearray(nbytes)
+        self._access(address, data, write=False)
+        return bytes(data)
+
+    def write(self, address: int, data: Any) -> None:
+        """Overwrite device or pinned memory at once with bytes or with an array's."""
+        self._access(address, data.tobytes() if hasattr(data, "tobytes") else data, write=True)
+
+    def holds(self, address: int, nbytes: int) -> bool:
+        """Tell whether a range lies in one live allocation that the current device can address."""
+        return bool(self._controls.stub_cuda_holds(address, nbytes))
+
+    def is_capturing(self, stream: int) -> bool:
+        """Tell whether a raw stream is being captured."""
+        return bool(self._controls.stub_cuda_is_capturing(stream))
+
+    def _open(self, path: Path) -> Library:
+        controls = self._own_controls("stub_cuda")
+        self._ffi, self._controls = controls.ffi, controls.lib
+        self._kernels: dict[int, Callable[[], object]] = {}
+        return super()._open(path)
+
+    def _on_event(self, event: int, data: Any) -> None:
+        self._kernels[self._ffi.cast("uint64_t *", data)[0]]()
+
+    def _access(self, address: int, data: Any, *, write: bool) -> None:
+        buffer = self._ffi.from_buffer(data)
+        if not self._controls.stub_cuda_access(address, buffer, len(buffer), write):
+            raise StubViolation(self.violations[-1])
+
+    def _forget_finished_kernels(self) -> None:
+        while number := self._controls.stub_cuda_take_finished():
+            self._kernels.pop(number, None)
+
+    def _leaks(self, earlier: Collection[Resource], known: Collection[Allocation]) -> list[str]:
+        self._forget_finished_kernels()
+        # Nobody opened the device behind `asarray`, so nobody has to close it.
+        implicit = [each for each in self._users(earlier) if getattr(each, "_is_implicit", False)]
+        return super()._leaks({*earlier, *implicit}, known)

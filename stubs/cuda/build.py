@@ -1,0 +1,1 @@
+LIBRARIES = {"libfdhw_stub_cuda.so": ["-lfdhw_stub_core"]}
