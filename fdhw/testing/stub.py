@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from numbers import Real
 from pathlib import Path
+from traceback import walk_tb
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from fdhw import libraries
@@ -85,7 +86,7 @@ class Stub:
     def compute(self, compute: Compute) -> None:
         self._compute = checked(compute)
         if self._instance is not None:
-            self._control("stub_set_computes", compute is not None)
+            self._announce_compute()
 
     @property
     def memory(self) -> int:
@@ -153,10 +154,10 @@ class Stub:
             for name, value in self._options.items():
                 self._control("stub_set_option", name.encode(), value)
             self._control("stub_reset", self._devices, self._memory, self._log, instance.callback)
-            self._control("stub_set_computes", self._compute is not None)
             for function, status in self._failures.items():
                 self._control("stub_set_failure_status", function.encode(), status)
             self._library = self._open(instance.path)
+            self._announce_compute()
             self._install(block)
             self._block = block.pop_all()
         return self
@@ -164,7 +165,7 @@ class Stub:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         block, self._block = self._block, None
         with block or ExitStack():
-            if isinstance(error, StubViolation) or not isinstance(error, Exception | None):
+            if error is not None and _must_pass(error):
                 return
             # After an exception, what is still open is its effect, and would hide the cause.
             problems = self._problems(self._earlier, (), leaks=error is None and not self._errors)
@@ -227,6 +228,8 @@ class Stub:
         errors = self._errors
 
         def call(*arguments: Any) -> Any:
+            if errors and threading.get_ident() in errors:  # from an unwrapped call: it must wait
+                return function(*arguments)
             result = function(*arguments)
             if errors and threading.get_ident() in errors:
                 raise errors.pop(threading.get_ident())
@@ -244,6 +247,12 @@ class Stub:
     def _control(self, function: str, *arguments: Any) -> Any:
         instance = self._attached()
         return getattr(instance.lib, function)(instance.handle, *arguments)
+
+    def _announce_compute(self) -> None:
+        computes = self._compute is not None
+        self._control("stub_set_computes", computes)
+        if self._library is not None and isinstance(overlay := self._library.lib, _Overlay):
+            overlay._show(computes or self._log)  # a run that is timed must not pay for wrappers
 
     def _records(self, function: str) -> list[str]:
         instance = self._instance
@@ -312,6 +321,13 @@ class Stub:
         return self.violations + leaked
 
 
+def _must_pass(error: BaseException) -> bool:
+    """Tell whether no report may replace ``error``: it is one, an interrupt, or compute's own."""
+    if isinstance(error, StubViolation) or not isinstance(error, Exception):
+        return True
+    return any(frame.f_code is Stub._answer.__code__ for frame, _ in walk_tb(error.__traceback__))
+
+
 class _CollectorPause:
     """Keeps finalizers from running inside a native call, where no real library lets them."""
 
@@ -341,7 +357,11 @@ class _Overlay:
     """A CFFI library with some functions replaced."""
 
     def __init__(self, lib: Any, functions: Mapping[str, Any]) -> None:
-        vars(self).update(functions, _lib=lib)
+        vars(self).update(functions, _lib=lib, _functions=functions)
+
+    def _show(self, replaced: bool) -> None:
+        for name, function in self._functions.items():
+            vars(self)[name] = function if replaced else getattr(self._lib, name)
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._lib, name)

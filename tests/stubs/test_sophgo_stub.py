@@ -129,6 +129,23 @@ def test_an_exception_in_compute_comes_out_of_the_call(tpu):
         assert model(ONES)["y"].all()
 
 
+def test_an_exception_in_compute_reaches_a_test_that_keeps_no_log():
+    with (
+        pytest.raises(ZeroDivisionError),
+        testing.stub_sophgo(log=False) as tpu,
+        fdhw.load(tiny_model()) as model,
+    ):
+        tpu.compute = lambda inputs: 1 / 0
+        model(ONES)
+
+
+def test_an_exception_in_compute_is_not_buried_under_the_cleanup_that_it_cuts_short():
+    with pytest.raises(ZeroDivisionError), testing.stub_sophgo() as tpu, Raw(tpu.library) as raw:
+        tpu.compute = lambda inputs: 1 / 0
+        raw.start(raw.runtime(tiny_model()), raw.upload(ONES), raw.try_malloc(16)[1])
+        raw.sync()
+
+
 def test_an_exception_that_no_call_could_raise_comes_out_of_the_block():
     with pytest.raises(ZeroDivisionError), testing.stub_sophgo() as tpu, Raw(tpu.library) as raw:
         tpu.compute = lambda inputs: 1 / 0
