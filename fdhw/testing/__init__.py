@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from fdhw.testing.stub import Stub
     from fdhw.testing.subject import Subject
     from fdhw.testing.sweep import Fault, fault_sweep
+    from fdhw.testing.tensorrt.plans import engine
+    from fdhw.testing.tensorrt.stub import stub_tensorrt
 
 __all__ = [
     "Allocation",
@@ -25,10 +27,12 @@ __all__ = [
     "StubViolation",
     "Subject",
     "bmodel",
+    "engine",
     "fault_sweep",
     "stub_cuda",
     "stub_paddle_mobile",
     "stub_sophgo",
+    "stub_tensorrt",
 ]
 
 # Each name's module, imported on first use: some need pytest, hypothesis or ONNX.
@@ -42,10 +46,12 @@ _MODULES = {
     "StubViolation": "records",
     "Subject": "subject",
     "bmodel": "bmodel_writer",
+    "engine": "tensorrt.plans",
     "fault_sweep": "sweep",
     "stub_cuda": "cuda",
     "stub_paddle_mobile": "paddle_mobile",
     "stub_sophgo": "sophgo",
+    "stub_tensorrt": "tensorrt.stub",
 }
 
 

@@ -71,6 +71,8 @@ class TensorRTBackend(Backend):
 
     name = "tensorrt"
 
+    _may_write_over_inputs = True
+
     _device: Device
     _stream: Stream
     _settings: _Settings
@@ -110,7 +112,7 @@ class TensorRTBackend(Backend):
                     built, metadata = recipe.load(gpu), model.file.properties
                 else:
                     engine = Engine(flavor, model.plan, str(source), allow_host_code)
-                    engine.check_linear()
+                    engine.check_supported()
                     recipe, metadata = None, model.metadata
                     built = Built(engine.signature, engine.profiles, engine)
             self._open(_Settings(flavor, recipe, metadata, *flags, cast), built, own_stream)

@@ -53,8 +53,14 @@ class Engine:
         self._settings: tuple[Any, ...] = ()
         self._lock = threading.Lock()
 
-    def check_linear(self) -> None:
-        """Refuse an engine whose tensors are not laid out as numpy's are."""
+    def check_supported(self) -> None:
+        """Refuse an engine whose tensors are not laid out as numpy's are, or share memory."""
+        for info in self.signature.outputs:
+            if aliased := self.flavor.aliased_input(self.native, info.name):
+                raise ModelError(
+                    f"output {info.name!r} of {self.title} overwrites input {aliased!r}, "
+                    "and fdhw never changes an input"
+                )
         linear = self.flavor.trt.TensorFormat.LINEAR
         for info in (*self.signature.inputs, *self.signature.outputs):
             for index in range(len(self.profiles)):

@@ -105,6 +105,11 @@ class Flavor:
         """Return a shape tensor's bounds. The bindings name these two arguments the wrong way."""
         return engine.get_tensor_profile_values(profile, name)
 
+    def aliased_input(self, engine: Any, output: str) -> str | None:
+        """Return the input that an output updates in place, which recent releases can express."""
+        ask = getattr(engine, "get_aliased_input_tensor", None)
+        return None if ask is None else ask(output) or None
+
     def __str__(self) -> str:
         return f"{self.installation.name} {self.installation.version}"
 

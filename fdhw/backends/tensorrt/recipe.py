@@ -110,7 +110,7 @@ class Recipe:
 
     def _open(self, entry: cache.Entry) -> Built:
         engine = Engine(self._flavor, entry.plan, f"the engine of {self._model.title}")
-        engine.check_linear()
+        engine.check_supported()
         return Built(entry.signature, [entry.profile], engine)
 
     def _build(

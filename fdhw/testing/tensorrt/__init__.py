@@ -1,0 +1,1 @@
+"""A stand-in for the ``tensorrt`` module, over the CUDA stub."""

@@ -1,0 +1,227 @@
+"""The stub's parser and builder."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from fdhw import dtypes
+from fdhw.backends.tensorrt.profiles import Bounds, Profile
+from fdhw.errors import InputError
+from fdhw.info import TensorInfo
+from fdhw.ranges import within
+from fdhw.shapes import fits
+from fdhw.testing.tensorrt import graphs
+from fdhw.testing.tensorrt.basics import (
+    DataType,
+    Dims,
+    InvalidDims,
+    Part,
+    Refusal,
+    Severity,
+    fallible,
+)
+from fdhw.testing.tensorrt.plans import Plan
+
+_PHASE, _STEPS = "Building engine", 3
+
+
+def dims_of(info: TensorInfo) -> Dims | InvalidDims:
+    """Return a tensor's shape as TensorRT gives it."""
+    return InvalidDims() if info.shape is None else Dims(info.shape)
+
+
+def data_type_of(info: TensorInfo) -> DataType:
+    """Return a tensor's dtype as TensorRT gives it."""
+    return DataType(dtypes.TENSORRT.from_numpy(str(info.dtype)))
+
+
+class ITensor:
+    """An input or an output of a network."""
+
+    def __init__(self, graph: graphs.Graph, info: TensorInfo) -> None:
+        self.name, self.shape, self.dtype = info.name, dims_of(info), data_type_of(info)
+        self.is_shape_tensor = info.name in graph.signature.shape_tensors
+        self._labels = graph.signature.axis_names.get(info.name, ())
+
+    def get_dimension_name(self, index: int) -> str | None:
+        return self._labels[index] or None if self._labels else None
+
+
+class INetworkDefinition:
+    """A network, which only a parser fills."""
+
+    def __init__(self, flags: int) -> None:
+        self._strongly_typed = bool(flags)
+        self._graph: Any = None
+
+    @property
+    def num_inputs(self) -> int:
+        return len(self._graph.signature.inputs) if self._graph else 0
+
+    @property
+    def num_outputs(self) -> int:
+        return len(self._graph.signature.outputs) if self._graph else 0
+
+    def get_input(self, index: int) -> ITensor:
+        return ITensor(self._graph, self._graph.signature.inputs[index])
+
+    def get_output(self, index: int) -> ITensor:
+        return ITensor(self._graph, self._graph.signature.outputs[index])
+
+
+@dataclass
+class ParserError:
+    """Why a model did not parse."""
+
+    _reason: str
+    _node: Any
+
+    def desc(self) -> str:
+        return self._reason
+
+    def node_name(self) -> str:
+        return str(self._node.name) if self._node else ""
+
+    def node_operator(self) -> str:
+        return str(self._node.op_type) if self._node else ""
+
+
+class OnnxParser(Part):
+    """Takes every standard operator, which the real parser does not."""
+
+    def __init__(self, network: INetworkDefinition, logger: Any) -> None:
+        self._network, self._logger = network, logger
+        self._errors: list[ParserError] = []
+
+    @property
+    def num_errors(self) -> int:
+        return len(self._errors)
+
+    def get_error(self, index: int) -> ParserError:
+        return self._errors[index]
+
+    @fallible(False)
+    def parse(self, model: bytes, path: str | None = None) -> bool:
+        try:
+            self._network._graph = graphs.graph_of(graphs.load(bytes(model), path))
+        except graphs.Unsupported as error:
+            self._errors.append(ParserError(str(error), error.node))
+            raise Refusal(error) from None
+        return True
+
+
+class IOptimizationProfile:
+    """Bounds, by input."""
+
+    def __init__(self) -> None:
+        self._shapes: Profile = {}
+        self._values: Profile = {}
+
+    def set_shape(self, input: str, min: Any, opt: Any, max: Any) -> None:
+        if any(size < 0 for size in min):
+            raise ValueError("Shape provided for min is inconsistent with other shapes.")
+        self._shapes[input] = self._bounds(min, opt, max)
+
+    def set_shape_input(self, input: str, min: Any, opt: Any, max: Any) -> None:
+        self._values[input] = self._bounds(min, opt, max)
+
+    @staticmethod
+    def _bounds(*shapes: Any) -> Bounds:
+        bounds = Bounds._make(map(tuple, shapes))
+        if len(bounds.min) != len(bounds.max) or not within(bounds.opt, bounds.min, bounds.max):
+            raise ValueError("Shape provided for opt is inconsistent with other shapes.")
+        return bounds
+
+
+class IBuilderConfig(Part):
+    """Build options. The stub records them, and computes the same whatever they are."""
+
+    def __init__(self, builder: Builder) -> None:
+        self._adopt(builder)
+        self.progress_monitor: Any = None
+        self._flags = {"TF32"}
+        self._limits: dict[str, int] = {}
+        self._profiles: list[IOptimizationProfile] = []
+
+    def set_flag(self, flag: Any) -> None:
+        self._flags.add(flag.name)
+
+    def clear_flag(self, flag: Any) -> None:
+        self._flags.discard(flag.name)
+
+    def set_memory_pool_limit(self, pool: Any, pool_size: int) -> None:
+        self._limits[pool.name] = pool_size
+
+    @fallible(-1)
+    def add_optimization_profile(self, profile: IOptimizationProfile) -> int:
+        self._profiles.append(profile)
+        return len(self._profiles) - 1
+
+
+class Builder(Part):
+    """Checks profiles as TensorRT does, and puts the ONNX model itself in the plan."""
+
+    _version: str
+
+    def __init__(self, logger: Any) -> None:
+        self._logger = logger
+
+    @fallible(None)
+    def create_network(self, flags: int = 0) -> INetworkDefinition:
+        return INetworkDefinition(flags)
+
+    @fallible(None)
+    def create_builder_config(self) -> IBuilderConfig:
+        return IBuilderConfig(self)
+
+    def create_optimization_profile(self) -> IOptimizationProfile:
+        return IOptimizationProfile()
+
+    @fallible(None)
+    def build_serialized_network(
+        self, network: INetworkDefinition, config: IBuilderConfig
+    ) -> memoryview:
+        graph = network._graph
+        if graph is None:
+            raise Refusal("Network must have at least one output")
+        if network._strongly_typed and "FP16" in config._flags:
+            raise Refusal("The FP16 flag is not allowed for a strongly typed network")
+        profiles = [_checked(graph, each) for each in config._profiles or [IOptimizationProfile()]]
+        if config.progress_monitor is not None:
+            _report_progress(config.progress_monitor)
+        self._machine._count_build()
+        self._logger.log(
+            Severity.INFO, f"Engine built with {sorted(config._flags)} and {config._limits}"
+        )
+        plan = Plan(
+            graph.signature, profiles, graph.data_dependent, version=self._version, onnx=graph.data
+        )
+        return memoryview(plan.encode())
+
+
+def _checked(graph: graphs.Graph, given: IOptimizationProfile) -> Profile:
+    signature, profile = graph.signature, {}
+    for info in signature.inputs:
+        name, shape = info.name, info.shape or ()
+        if name in signature.shape_tensors:
+            bounds, wanted = given._values.get(name), (-1,) * (shape[0] if shape else 1)
+        else:
+            static = None if -1 in shape else Bounds(shape, shape, shape)
+            bounds, wanted = given._shapes.get(name, static), shape
+        if bounds is None or not all(fits(sizes, wanted) for sizes in bounds):
+            raise Refusal(f"The optimization profile has no fitting bounds for input {name}")
+        profile[name] = bounds
+    try:
+        signature.check_named_axes({name: bounds.opt for name, bounds in profile.items()})
+    except InputError as error:
+        raise Refusal(f"Profile kOPT values are not self-consistent: {error}") from None
+    return profile
+
+
+def _report_progress(monitor: Any) -> None:
+    monitor.phase_start(_PHASE, None, _STEPS)
+    finished = all(monitor.step_complete(_PHASE, step) for step in range(_STEPS))
+    monitor.phase_finish(_PHASE)
+    if not finished:
+        raise Refusal("The build was cancelled")

@@ -1,0 +1,159 @@
+"""The stub's runtime and engines."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fdhw.testing.tensorrt import graphs
+from fdhw.testing.tensorrt.basics import (
+    DataType,
+    Dims,
+    ExecutionContextAllocationStrategy,
+    InvalidDims,
+    Part,
+    Refusal,
+    TensorFormat,
+    TensorIOMode,
+    TensorLocation,
+    fallible,
+    logged,
+)
+from fdhw.testing.tensorrt.building import data_type_of, dims_of
+from fdhw.testing.tensorrt.contexts import SCRATCH_SIZE, IExecutionContext
+from fdhw.testing.tensorrt.plans import Plan
+
+
+class Runtime(Part):
+    """Loads the stub's own plans."""
+
+    _version: str
+
+    def __init__(self, logger: Any) -> None:
+        self._logger = logger
+        self.engine_host_code_allowed = False
+
+    @fallible(None)
+    def deserialize_cuda_engine(self, serialized_engine: Any) -> ICudaEngine:
+        try:
+            plan = Plan.decode(bytes(serialized_engine))
+        except ValueError as error:
+            raise Refusal(error) from None
+        if plan.version not in ("", self._version):
+            raise Refusal(f"The plan is from TensorRT {plan.version}, not {self._version}")
+        if plan.host_code and not self.engine_host_code_allowed:
+            raise Refusal("Cannot deserialize an engine with host code, which is not allowed")
+        return ICudaEngine(self, plan)
+
+
+class IRuntimeCache:
+    """Where TensorRT-RTX keeps compiled kernels. The stub has none."""
+
+
+class IRuntimeConfig:
+    """How contexts are made."""
+
+    def __init__(self) -> None:
+        self.dynamic_shapes_kernel_specialization_strategy: Any = None
+        self._strategy = ExecutionContextAllocationStrategy.STATIC
+
+    def set_execution_context_allocation_strategy(self, strategy: Any) -> None:
+        self._strategy = strategy
+
+    def create_runtime_cache(self) -> IRuntimeCache:
+        return IRuntimeCache()
+
+    def set_runtime_cache(self, cache: IRuntimeCache) -> bool:
+        return isinstance(cache, IRuntimeCache)
+
+
+class ICudaEngine(Part):
+    """An engine, which belongs to the device that was current when it was loaded."""
+
+    def __init__(self, runtime: Runtime, plan: Plan) -> None:
+        self._adopt(runtime)
+        self._plan = plan
+        self._graph = graphs.graph_of(plan.onnx) if plan.onnx else None
+        self._device = self._machine._current_device()
+        self._inputs = {info.name: info for info in plan.signature.inputs}
+        self._outputs = {info.name: info for info in plan.signature.outputs}
+        self._tensors = self._inputs | self._outputs
+        self.num_io_tensors = len(self._tensors)
+        self.num_optimization_profiles = len(plan.profiles)
+        self.device_memory_size_v2 = SCRATCH_SIZE
+
+    @logged
+    def get_tensor_name(self, index: int) -> str:
+        return list(self._tensors)[index]
+
+    @logged
+    def get_tensor_mode(self, name: str) -> TensorIOMode:
+        if name in self._inputs:
+            return TensorIOMode.INPUT
+        return TensorIOMode.OUTPUT if name in self._outputs else TensorIOMode.NONE
+
+    @logged
+    def get_tensor_shape(self, name: str) -> Dims | InvalidDims:
+        if self._graph and name in self._inputs and name not in self._plan.signature.shape_tensors:
+            bounds = self._plan.profiles[0][name]
+            if self.num_optimization_profiles == 1:  # the builder folds an axis with one size
+                return Dims(
+                    a if a == b else -1 for a, b in zip(bounds.min, bounds.max, strict=True)
+                )
+        return dims_of(self._tensors[name]) if name in self._tensors else InvalidDims()
+
+    @logged
+    def get_tensor_dtype(self, name: str) -> DataType:
+        return data_type_of(self._tensors[name])
+
+    @logged
+    def get_tensor_format(self, name: str, profile_index: int = 0) -> TensorFormat:
+        return TensorFormat[self._plan.formats.get(name, "LINEAR")]
+
+    @logged
+    def get_tensor_location(self, name: str) -> TensorLocation:
+        on_host = name in self._plan.signature.shape_tensors
+        return TensorLocation.HOST if on_host else TensorLocation.DEVICE
+
+    @logged
+    def is_shape_inference_io(self, name: str) -> bool:
+        return name in self._plan.signature.shape_tensors
+
+    @logged
+    def get_aliased_input_tensor(self, name: str) -> str | None:
+        return None
+
+    @logged
+    def get_tensor_profile_shape(self, name: str, profile_index: int) -> list[Any]:
+        if name in self._plan.signature.shape_tensors:
+            return [dims_of(self._inputs[name])] * 3
+        return list(map(Dims, self._plan.profiles[profile_index][name]))
+
+    @logged
+    def get_tensor_profile_values(self, name: Any, profile_index: Any) -> list[list[int]]:
+        index, tensor = name, profile_index  # the real bindings have them the wrong way round
+        if not isinstance(tensor, str):
+            raise TypeError("get_tensor_profile_values(): incompatible function arguments")
+        if tensor not in self._plan.signature.shape_tensors:
+            raise RuntimeError("Binding index does not correspond to an input shape tensor.")
+        return list(map(list, self._plan.profiles[index][tensor]))
+
+    @fallible(None)
+    def create_runtime_config(self) -> IRuntimeConfig:
+        return IRuntimeConfig()
+
+    @fallible(None)
+    def create_execution_context(
+        self, strategy: Any = ExecutionContextAllocationStrategy.STATIC
+    ) -> IExecutionContext:
+        self._check_device()
+        return IExecutionContext(self, getattr(strategy, "_strategy", strategy))
+
+    @fallible(None)
+    def serialize(self) -> memoryview:
+        return memoryview(self._plan.encode())
+
+    def _check_device(self) -> None:
+        if (current := self._machine._current_device()) != self._device:
+            problem = f"an engine of device {self._device} was used while {current} was current"
+            self._machine._report("wrong device", problem)
+            raise Refusal(problem)

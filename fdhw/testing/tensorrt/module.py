@@ -1,0 +1,85 @@
+"""Assemble a stand-in for the ``tensorrt`` module."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from types import ModuleType
+from typing import Any
+
+from fdhw.errors import InputError
+from fdhw.testing.tensorrt import basics, building, contexts, engines
+
+# Each flavour's module name and version. The suffix keeps stub and real engines apart in caches.
+_FLAVORS = {
+    "10": ("tensorrt", "10.16.0+stub"),
+    "11": ("tensorrt", "11.4.0+stub"),
+    "rtx": ("tensorrt_rtx", "1.7.1+stub"),
+}
+_TYPE_ALIASES = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BF16"} | {
+    name.lower(): name for name in ("INT8", "INT32", "INT64", "UINT8", "BOOL", "FP8")
+}
+_SHARED = (
+    basics.DataType,
+    basics.Dims,
+    basics.ExecutionContextAllocationStrategy,
+    basics.ILogger,
+    basics.IOutputAllocator,
+    basics.IProgressMonitor,
+    basics.MemoryPoolType,
+    basics.TensorFormat,
+    basics.TensorIOMode,
+    basics.TensorLocation,
+    building.IBuilderConfig,
+    building.INetworkDefinition,
+    building.IOptimizationProfile,
+    building.ITensor,
+    building.ParserError,
+    contexts.IExecutionContext,
+    engines.ICudaEngine,
+    engines.IRuntimeConfig,
+)
+
+
+class IPluginRegistry(basics.Part):
+    """Accepts any library. The stub runs no plugin."""
+
+    @basics.fallible(None)
+    def load_library(self, plugin_path: str) -> object:
+        return object()
+
+
+def new_module(machine: basics.Machine, flavor: str) -> Any:
+    """Return a module like TensorRT ``"10"``, ``"11"`` or ``"rtx"``, which runs on ``machine``."""
+    if not isinstance(flavor, str) or flavor not in _FLAVORS:
+        raise InputError(f"flavor must be one of {', '.join(map(repr, _FLAVORS))}, not {flavor!r}")
+    name, version = _FLAVORS[flavor]
+    module: Any = ModuleType(name)
+    module.__version__ = version
+    vars(module).update({kind.__name__: kind for kind in _SHARED})
+    for kind in (building.Builder, building.OnnxParser, engines.Runtime, IPluginRegistry):
+        bound = type(kind.__name__, (kind,), {"_machine": machine, "_version": version})
+        setattr(module, kind.__name__, bound)
+    enums: dict[str, Any] = {
+        "BuilderFlag": {"10": "TF32 FP16", "11": "TF32", "rtx": "TF32 REQUIRE_USER_ALLOCATION"}[
+            flavor
+        ],
+        "NetworkDefinitionCreationFlag": {"STRONGLY_TYPED": int(flavor == "10")},
+    }
+    vars(module).update({title: IntEnum(title, members) for title, members in enums.items()})
+    if flavor == "rtx":
+        module.IRuntimeCache = engines.IRuntimeCache
+        module.DynamicShapesKernelSpecializationStrategy = (
+            basics.DynamicShapesKernelSpecializationStrategy
+        )
+    for alias, member in _TYPE_ALIASES.items():
+        setattr(module, alias, basics.DataType[member])
+    registry = module.IPluginRegistry()
+
+    def init_libnvinfer_plugins(logger: Any, namespace: str) -> bool:
+        with machine._python_call("init_libnvinfer_plugins"):
+            registry._logger = logger
+        return True
+
+    module.init_libnvinfer_plugins = init_libnvinfer_plugins
+    module.get_plugin_registry = lambda: registry
+    return module

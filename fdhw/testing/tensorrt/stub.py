@@ -1,0 +1,83 @@
+"""The controls of the TensorRT stub."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
+from typing import Any, ClassVar
+
+from fdhw import libraries
+from fdhw.testing.cuda import FILE, CudaStub
+from fdhw.testing.tensorrt import basics, module
+from fdhw.testing.tensorrt.basics import Refusal, Spans
+
+
+class TensorRTStub(CudaStub):
+    """The CUDA stub, and a ``tensorrt`` module whose engines run on its streams.
+
+    ``fail`` and ``delay`` take TensorRT's method names too, such as ``"execute_async_v3"``. With
+    ``status=2``, TensorRT's message is that memory ran out.
+    """
+
+    _failures: ClassVar[Mapping[str, int]] = {**CudaStub._failures, **basics.FALLIBLE}
+    _other_functions: ClassVar[Collection[str]] = (*CudaStub._other_functions, *basics.QUERIES)
+
+    def __init__(self, devices: int, memory: int, log: bool, flavor: str) -> None:
+        super().__init__(FILE, devices=devices, memory=memory, log=log)
+        self._module = module.new_module(self, flavor)
+        self._builds: list[None] = []
+
+    @property
+    def module(self) -> Any:
+        """What stands in for the ``tensorrt`` module."""
+        return self._module
+
+    @property
+    def builds(self) -> int:
+        """How many engines have been built."""
+        return len(self._builds)
+
+    def _install(self, block: ExitStack) -> None:
+        super()._install(block)
+        self._builds = []
+        block.enter_context(libraries.substitute("tensorrt", self._module))
+
+    # What the module runs on.
+
+    def _count_build(self) -> None:
+        self._builds.append(None)
+
+    def _current_device(self) -> int:
+        return self.current_device
+
+    def _is_capturing(self, stream: int) -> bool:
+        return self.is_capturing(stream)
+
+    def _enqueue(self, stream: int, work: Callable[[], None], reads: Spans, writes: Spans) -> None:
+        reads, writes = ([span for span in spans if span[1]] for spans in (reads, writes))
+        for address, size in (*reads, *writes):
+            if not self.holds(address, size):
+                problem = f"a tensor of {size:,} bytes at {address:#x} is not in live device memory"
+                self._report("overrun", problem)
+                raise Refusal(problem)
+        self._check(self.launch(stream, work, reads=reads, writes=writes, name="the engine"))
+
+    def _wait(self, stream: int) -> None:
+        lib, ffi = self.library.lib, self.library.ffi
+        self._check(lib.cudaStreamSynchronize(ffi.cast("cudaStream_t", stream)))
+
+    def _check(self, status: int) -> None:
+        if status:
+            lib, ffi = self.library.lib, self.library.ffi
+            lib.cudaGetLastError()  # the real one has a CUDA runtime, and an error state, of its own
+            raise Refusal(f"Cuda Runtime ({ffi.string(lib.cudaGetErrorName(status)).decode()})")
+
+
+def stub_tensorrt(
+    devices: int = 1, memory: int = 8 << 30, log: bool = True, *, flavor: str = "11"
+) -> TensorRTStub:
+    """Return a stub of CUDA and of TensorRT ``"10"``, ``"11"`` or ``"rtx"``, for a ``with`` block.
+
+    It computes an ONNX model on the CPU, deferred on the stream, unless ``compute`` is set.
+    """
+    return TensorRTStub(devices, memory, log, flavor)
