@@ -54,7 +54,8 @@ pm_status pm_load_files(pm_net *net, const char *program, const char *params,
 pm_status pm_load_memory(pm_net *net, const uint8_t *program, size_t program_size,
                          const uint8_t *params, size_t params_size, const pm_load_options *options);
 
-/* The library borrows data until the next prediction ends. */
+/* The library borrows data until the next prediction ends. Its kernels read a little past the end,
+ * so data that unreadable memory follows is copied. */
 pm_status pm_feed(pm_net *net, const char *name, const float *data, const int64_t *dims,
                   size_t rank);
 pm_status pm_predict(pm_net *net);

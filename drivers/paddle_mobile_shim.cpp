@@ -7,6 +7,8 @@
 #include "paddle_mobile.h"
 
 #include <dlfcn.h>
+#include <sys/uio.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdio>
@@ -32,6 +34,8 @@ namespace {
 
 using Dims = std::vector<int64_t>;
 using std::string;
+
+constexpr size_t OVERREAD_BYTES = 128, SMALLEST_PAGE = 4096;
 
 // The data members of the vendor's classes, in every release that has them.
 struct Tensor {
@@ -68,6 +72,7 @@ struct pm_net {
     // The arguments of the hot calls, whose storage is reused.
     string name;
     Tensor tensor;
+    std::map<string, std::vector<float>> padded_inputs;
 };
 
 namespace {
@@ -134,16 +139,33 @@ pm_status refuse(void *handle, const pm_library &api, const char *missing) {
     return fail(PM_NO_LIBRARY, ("it lacks " + string(missing)).c_str());
 }
 
-const Tensor &borrow(pm_net *net, const float *data, const int64_t *dims, size_t rank) {
-    net->tensor.data = const_cast<float *>(data);
-    net->tensor.dims.assign(dims, dims + rank);
-    return net->tensor;
-}
-
 size_t count_of(const int64_t *dims, size_t rank) {
     size_t count = 1;
     for (size_t axis = 0; axis < rank; ++axis) count *= static_cast<size_t>(dims[axis]);
     return count;
+}
+
+bool can_overread(const float *end) {
+    const uintptr_t last = reinterpret_cast<uintptr_t>(end) - 1, beyond = last + OVERREAD_BYTES;
+    if (last / SMALLEST_PAGE == beyond / SMALLEST_PAGE) return true;
+    char byte;
+    const iovec target{&byte, 1}, source{reinterpret_cast<void *>(beyond), 1};
+    return process_vm_readv(getpid(), &target, 1, &source, 1, 0) == 1;  // fails, and never faults
+}
+
+const Tensor &borrow(pm_net *net, const char *name, const float *data, const int64_t *dims,
+                     size_t rank) {
+    const size_t count = count_of(dims, rank);
+    net->name = name;
+    net->tensor.data = const_cast<float *>(data);
+    net->tensor.dims.assign(dims, dims + rank);
+    if (data && !can_overread(data + count)) {
+        std::vector<float> &padded = net->padded_inputs[net->name];
+        padded.resize(count + OVERREAD_BYTES / sizeof(float));
+        std::copy_n(data, count, padded.begin());
+        net->tensor.data = padded.data();
+    }
+    return net->tensor;
 }
 
 void apply_threads(pm_net *net, int count) {
@@ -248,7 +270,7 @@ pm_status pm_load_memory(pm_net *net, const uint8_t *program, size_t program_siz
 pm_status pm_feed(pm_net *net, const char *name, const float *data, const int64_t *dims,
                   size_t rank) {
     return guarded([&] {
-        net->api->feed(&net->net, net->name = name, borrow(net, data, dims, rank));
+        net->api->feed(&net->net, net->name, borrow(net, name, data, dims, rank));
         return PM_OK;
     });
 }
@@ -263,7 +285,7 @@ pm_status pm_predict(pm_net *net) {
 pm_status pm_predict_tensor(pm_net *net, const float *data, const int64_t *dims, size_t rank) {
     return guarded([&] {
         restore_threads(net);
-        return status_of(net->api->predict_tensor(&net->net, borrow(net, data, dims, rank)));
+        return status_of(net->api->predict_tensor(&net->net, borrow(net, "", data, dims, rank)));
     });
 }
 

@@ -166,7 +166,8 @@ def _name(text: str | bytes) -> str:
 def _by_name(noun: str, pairs: Iterable[tuple[str, _Value]]) -> dict[str, _Value]:
     found: dict[str, _Value] = {}
     for name, value in pairs:
-        if _name(name) in found:
+        # Paddle itself writes some attributes twice.
+        if _name(name) in found and (noun != "attribute" or found[name] != value):
             raise ModelError(f"the {noun} {name!r} appears twice")
         found[name] = value
     return found

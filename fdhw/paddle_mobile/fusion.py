@@ -9,18 +9,23 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import NoReturn
 
 from fdhw.paddle_mobile.operators import RULES
 from fdhw.paddle_mobile.rules import Step
 from fdhw.paddle_mobile.windows import CONVOLUTIONS
 
+_FUSED = ("elementwise_add", "batch_norm", "relu")
+
 _Readers = dict[str, list[Step | None]]
 
 
 def check_fusions(steps: Sequence[Step]) -> None:
     """Refuse the chains that the library would fuse into something else."""
-    readers: _Readers = defaultdict(list)
+    readers: _FUSED = ("elementwise_add", "batch_norm", "relu")
+
+_Readers = defaultdict(list)
     for step in steps:
         if _result(step) in step.operator.inputs.get("X", ()):
             _refuse(step, "it works in place, which hides from the library what may be fused")
@@ -80,6 +85,10 @@ def _check_convolution(chain: Sequence[Step], readers: _Readers) -> None:
         )
     if plain and following[:1] == ["elementwise_add"]:
         _check_bias(step, chain[1])
+    for later in takewhile(lambda each: each.operator.type in _FUSED, chain[1:]):
+        declared = later.declared(RULES[later.operator.type].output)
+        if len(declared) != 4 or declared[1] != step.declared("Output")[1]:
+            _refuse(step, f"the library picks its kernel by the wrong declared shape {declared}")
     if following[:1] == ["batch_norm"]:
         _check_own_weights(step, "Filter", readers)
         if not all(map(chain[1].is_parameter, ("Scale", "Bias", "Mean", "Variance"))):

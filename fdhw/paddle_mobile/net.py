@@ -21,6 +21,7 @@ from fdhw.options import integer
 from fdhw.paddle_mobile.library import Library, find_library
 from fdhw.paddle_mobile.plan import LoadOptions, Plan
 from fdhw.paddle_mobile.session import FLOAT32, Session
+from fdhw.paddle_mobile.steering import steered
 from fdhw.resources import Resource
 from fdhw.shapes import ShapeLike, reshaped
 from fdhw.sources import Source
@@ -176,7 +177,7 @@ class Net(Resource):
         self._load(model, Plan(model.program, options, str(source)))
 
     def _load(self, model: Model, plan: Plan) -> Session:
-        """Load a checked model, in the form in which it is stored."""
+        """Load a checked model, in the form in which it is stored unless it must be edited."""
         with self._exclusive():
             if self.loaded:
                 raise InputError(
@@ -203,12 +204,14 @@ class Net(Resource):
         lib, net = self.library.lib, self._handle
         flags = self.library.ffi.new("pm_load_options *", asdict(options))
         program, params = model.program_path, model.parameter_path
-        if program and params and model.parameter_data:
+        code, weights = model.program_data, model.parameter_data
+        if self.device == "cpu":
+            code = steered(model.program, code, lod_mode=options.lod_mode)
+        if program and params and weights and code is model.program_data:
             if not params.is_dir():
                 return "Load", lib.pm_load_files(net, _absolute(program), _absolute(params), flags)
             if program == params / "__model__":
                 return "Load", lib.pm_load_folder(net, _absolute(params), flags)
-        code, weights = model.program_data, model.parameter_data
         status = lib.pm_load_memory(net, code, len(code), weights, len(weights), flags)
         return "LoadCombinedMemory", status
 

@@ -93,6 +93,13 @@ def _elementwise(step: Step) -> Shape:
             f"its Y has shape {y} and its X has {x} with axis={step['axis']}, but the library "
             "cannot broadcast that: the sizes of Y must be a run of those of X"
         )
+    # Where three values of a run are left over from its vectors of four, the last goes astray.
+    run = math.prod(x[axis + len(y) :])
+    if step.operator.type == "elementwise_add" and run % 4 == 3:
+        step.refuse(
+            f"the library misplaces a sum where each value of Y is added to {run} of X, of shape "
+            f"{x}, or to any other count that leaves 3 when divided by 4"
+        )
     return x
 
 
@@ -111,6 +118,7 @@ def _mul(step: Step) -> Shape:
     rows, columns = step["x_num_col_dims"], step["y_num_col_dims"]
     if math.prod(x[rows:]) != math.prod(y[:columns]):
         step.refuse(f"its X of shape {x} cannot be multiplied by its Y of shape {y}")
+    step.keeps_nan = math.prod(y[columns:]) == 1
     return x[:rows] + y[columns:]
 
 

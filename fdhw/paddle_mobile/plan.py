@@ -13,7 +13,6 @@ from fdhw.errors import InputError, ModelError
 from fdhw.formats import fluid
 from fdhw.info import TensorInfo
 from fdhw.options import flag, integer
-from fdhw.paddle_mobile import windows
 from fdhw.paddle_mobile.fusion import check_fusions
 from fdhw.paddle_mobile.operators import IGNORED, RULES
 from fdhw.paddle_mobile.rules import MAX_ELEMENTS, MAX_RANK, UNKNOWN, Refusal, Rule, Step
@@ -38,8 +37,17 @@ class LoadOptions:
         object.__setattr__(self, "batch_size", size)
 
 
+@dataclass(frozen=True)
+class Run:
+    """What follows from a prediction's input shapes. ``Step`` explains the faults."""
+
+    output_shapes: tuple[Shape, ...] = ()
+    uses_scratch: bool = False
+    keeps_nan: str | None = None  # the type of the first operator that does
+
+
 class Plan:
-    """A program that passed the allow-list. ``output_shapes`` checks the rest, for given inputs."""
+    """A program that passed the allow-list. ``run`` checks the rest, for given inputs."""
 
     def __init__(self, program: fluid.Program, options: LoadOptions, label: str) -> None:
         self._program = program
@@ -51,17 +59,11 @@ class Plan:
             _check_operators(program)
             self.inputs = tuple(map(self._input, program.inputs))
             given = [info.shape or () for info in self.inputs]
-            steps, shapes = self._infer([tuple(UNKNOWN if n < 0 else n for n in s) for s in given])
+            _, shapes = self._infer([tuple(UNKNOWN if n < 0 else n for n in s) for s in given])
         except Refusal as refusal:
             raise ModelError(f"paddle-mobile cannot run {label} correctly: {refusal}") from None
         self.outputs = tuple(map(_output, program.outputs, shapes))
-        # These kernels work in one buffer that belongs to the process, not to the net.
-        self.uses_shared_buffer = any(
-            windows.kernel_of(step) in (windows.Kernel.SLIDING, windows.Kernel.POINTWISE)
-            for step in steps
-            if step.operator.type in windows.CONVOLUTIONS
-        )
-        self.output_shapes = lru_cache(maxsize=64)(self._output_shapes)
+        self.run = lru_cache(maxsize=64)(self._run)
 
     def check_input(self, place: int, shape: Shape) -> None:
         """Refuse a shape that is wrong for one input, whatever the others are."""
@@ -79,11 +81,11 @@ class Plan:
             return
         raise InputError(f"input {info.name!r} has shape {shape}, but {problem}")
 
-    def _output_shapes(self, shapes: tuple[Shape, ...]) -> tuple[Shape, ...]:
+    def _run(self, shapes: tuple[Shape, ...]) -> Run:
         for place, shape in enumerate(shapes):
             self.check_input(place, shape)
         try:
-            results = self._infer(shapes)[1]
+            steps, results = self._infer(shapes)
             for info, shape in zip(self.outputs, results, strict=True):
                 if not fits(shape, info.shape):
                     raise Refusal(f"output {info.name!r} would be {shape}, not {info.shape}")
@@ -95,7 +97,11 @@ class Plan:
             batches = {shape[0] for shape in shapes}
             hint = " (their batch sizes differ)" if len(batches) > 1 else ""
             raise InputError(f"paddle-mobile cannot run {given}{hint}: {refusal}") from None
-        return tuple(results)
+        return Run(
+            tuple(results),
+            any(step.uses_scratch for step in steps),
+            next((step.operator.type for step in steps if step.keeps_nan), None),
+        )
 
     def _input(self, info: TensorInfo) -> TensorInfo:
         """Without ``lod_mode`` the library works out every shape once, at load."""

@@ -53,10 +53,13 @@ class Step:
         shapes: Mapping[str, Shape],
         lod_mode: bool = True,
     ) -> None:
-        self.lod_mode = lod_mode
         self.program = program
         self.operator = operator
+        self.lod_mode = lod_mode
         self._shapes = shapes
+        # Faults that need no refusal. A rule notes them, and the session works around them.
+        self.uses_scratch = False  # one buffer that belongs to the process, not to the net
+        self.keeps_nan = False  # it adds 0 times its buffer's old content to its result
 
     def __getitem__(self, attribute: str) -> Any:
         return self.operator.attributes[attribute].value

@@ -1,56 +1,16 @@
 """The part of the allow-list that works on images: convolution, pooling, padding and resizing.
 
-The library has hand-written kernels for common windows, each with faults of its own, and picks
-one at load from the shapes that the file declares.
+The library has hand-written kernels for common windows, each with faults of its own.
 """
 
 from __future__ import annotations
 
-from enum import Enum
+import math
 
 from fdhw.paddle_mobile.rules import MAX_ELEMENTS, Rule, Step
 from fdhw.shapes import Shape
 
 CONVOLUTIONS = ("conv2d", "depthwise_conv2d")
-
-
-class Kernel(Enum):
-    """A way in which the library convolves."""
-
-    DEPTHWISE = "depthwise"
-    WINOGRAD = "Winograd"
-    SLIDING = "sliding-window"
-    POINTWISE = "1x1"
-    GENERAL = "general"
-
-
-def kernel_of(step: Step) -> Kernel:
-    """Return the kernel that the library picks for a convolution that passed its rule."""
-    channels, filters = step.declared("Input")[1], step.declared("Output")[1]
-    height, width = map(
-        abs, step.declared("Output")[2:] if step.lod_mode else _convolved_size(step)
-    )
-    window, strides, groups = step.declared("Filter")[2:], step["strides"], step["groups"]
-    stride = strides[0] if strides[0] == strides[1] else 0
-    if groups == channels == filters and (window, stride) in (
-        ((3, 3), 1),
-        ((3, 3), 2),
-        ((5, 5), 1),
-    ):
-        return Kernel.DEPTHWISE
-    if groups != 1 or step["dilations"] != (1, 1):
-        return Kernel.GENERAL
-    if (
-        window == (3, 3)
-        and stride == 1
-        and min(channels, filters) >= 32
-        and min(height, width) > 16
-    ):
-        return Kernel.WINOGRAD
-    if window == (3, 3) and stride in (1, 2):
-        return Kernel.SLIDING
-    pointwise = window == (1, 1) and stride == 1 and step["paddings"] == (0, 0)
-    return Kernel.POINTWISE if pointwise and channels > 1 and height * width > 1 else Kernel.GENERAL
 
 
 def _paddings(step: Step) -> tuple[int, ...]:
@@ -103,18 +63,36 @@ def _convolved_size(step: Step) -> Shape:
 
 
 def _check_kernel(step: Step, shape: Shape, result: Shape) -> None:
-    kernel, weights = kernel_of(step), step.shape("Filter")
-    if kernel is Kernel.DEPTHWISE and step["dilations"] != (1, 1):
-        step.refuse_value("dilations", "ignores that in a depthwise convolution")
-    if kernel is Kernel.WINOGRAD and shape[0] > 1:
-        step.refuse(
-            f"at batch {shape[0]} the library's Winograd kernel writes every result over the "
-            "first; use batch 1"
-        )
-    if kernel is Kernel.POINTWISE and result[2] * result[3] == 1:
-        step.refuse(f"it is declared for larger images, and the library skips one of {shape}")
-    if kernel is Kernel.GENERAL:
-        _check_columns(step, weights[1] * weights[2] * weights[3] * result[2] * result[3])
+    """Follow the library's choice of a kernel, as ``steering`` leaves it."""
+    weights, strides, groups = step.shape("Filter"), step["strides"], step["groups"]
+    channels, dilated = weights[1] * groups, step["dilations"] != (1, 1)
+    is_3x3 = weights[2:] == (3, 3) and strides in ((1, 1), (2, 2))
+    if groups == channels == weights[0] and (is_3x3 or (weights[2:], strides) == ((5, 5), (1, 1))):
+        if dilated:
+            step.refuse_value("dilations", "ignores that in a depthwise convolution")
+        if _is_too_small(shape, weights[2], step["paddings"][0] > 1):
+            step.refuse(f"the library's depthwise kernel misreads the borders of an Input {shape}")
+    elif is_3x3 and groups == 1 and not dilated:
+        step.uses_scratch = True
+        large = min(weights[:2]) >= 32 and result[2] > 16 and result[3] > 16
+        if large and strides == (1, 1) and shape[0] > 1 and not step.lod_mode:
+            step.refuse(
+                f"with lod_mode=False and batch {shape[0]}, the library's Winograd kernel writes "
+                "every result over the first; load with lod_mode=True"
+            )
+    else:
+        if strides[0] <= 4 < strides[1] and not dilated:
+            step.refuse_value("strides", "takes no second stride above 4")
+        step.keeps_nan = result[2] * result[3] == 1
+        _check_columns(step, math.prod((*weights[1:], *result[2:])))
+
+
+def _is_too_small(shape: Shape, window: int, misreads_one_row: bool) -> bool:
+    """Tell whether the two borders of an image overlap, which the 3x3 and 5x5 kernels get wrong."""
+    height, width = shape[2:]
+    if window == 5:
+        return height < 4 or width < 4
+    return (width == 1 and height > 2) or (height == 1 and misreads_one_row)
 
 
 def _transposed_convolution(step: Step) -> Shape:
@@ -123,6 +101,10 @@ def _transposed_convolution(step: Step) -> Shape:
     strides, dilations = step.sizes("strides", 2, 1), step.sizes("dilations", 2, 1)
     if shape[1] != weights[0] or weights[0] % groups:
         step.refuse(f"its Input {shape} does not suit its Filter {weights} with groups={groups}")
+    if strides[0] <= 2 and dilations == (1, 1) and (strides[1] != 2 or weights[3] % 2):
+        step.refuse_value(
+            "strides", f"is right only at stride 2 with a Filter of even width, not {weights}"
+        )
     height, width = (
         (shape[2 + axis] - 1) * strides[axis]
         + dilations[axis] * (weights[2 + axis] - 1)
@@ -135,6 +117,7 @@ def _transposed_convolution(step: Step) -> Shape:
     ):
         step.refuse_value("output_size", f"computes only the natural size, {[height, width]}")
     _check_columns(step, weights[1] * weights[2] * weights[3] * shape[2] * shape[3])
+    step.keeps_nan = shape[2] * shape[3] == 1
     return shape[0], weights[1] * groups, height, width
 
 
@@ -151,6 +134,8 @@ def _pool(step: Step) -> Shape:
         window = step.sizes("ksize", 2, 1)
     if window in ((2, 2), (3, 3)) and strides[0] != strides[1]:
         step.refuse_value("strides", f"computes nothing for unequal ones in a window of {window}")
+    if window == (3, 3) and strides[0] <= 2 and _is_too_small(shape, 3, strides[0] == 1):
+        step.refuse(f"the library's 3x3 kernel misreads the borders of an X of {shape}")
     sizes = []
     for size, reach, padding, stride in zip(shape[2:], window, paddings, strides, strict=True):
         room = size + 2 * padding - reach

@@ -61,6 +61,7 @@ void skip_record(std::string_view &bytes, const std::string &name, const Variabl
 
 void check_registered(const Operator &op);
 bool uses_shared_buffer(const Program &program);
+void check_pointwise(const Program &program, const Shapes &shapes, bool lod_mode);
 
 // Adds the shape of everything computed to `shapes`, which holds those of the inputs.
 void infer_shapes(const Program &program, Shapes &shapes);

@@ -172,6 +172,12 @@ Dims result(const Step &step, size_t place) {
     return out;
 }
 
+bool is_plain_convolution(const Operator &op) {
+    return op.type == "conv2d" && op.number("groups") == 1 && op.number("strides", 0) == 1 &&
+           op.number("strides", 1) == 1 && op.number("dilations", 0) == 1 &&
+           op.number("dilations", 1) == 1;
+}
+
 void check_size(const std::string &name, const Dims &dims) {
     if (dims.empty() || *std::min_element(dims.begin(), dims.end()) < 1 || count(dims) < 1)
         throw Corruption{"crash", "divides by a size of " + name + ", which is " + show(dims)};
@@ -188,14 +194,24 @@ void check_registered(const Operator &op) {
 // Only the commonest of the kernels that use it: a small 3x3 convolution of stride 1.
 bool uses_shared_buffer(const Program &program) {
     return std::any_of(program.operators.begin(), program.operators.end(), [&](const Operator &op) {
-        if (op.type != "conv2d") return false;
+        if (!is_plain_convolution(op)) return false;
         const Dims &filter = program.variable(op.slot("Filter")[0]).dims;
-        const bool plain = op.number("groups") == 1 && op.number("strides", 0) == 1 &&
-                           op.number("strides", 1) == 1 && op.number("dilations", 0) == 1 &&
-                           op.number("dilations", 1) == 1;
-        return plain && filter.size() == 4 && filter[0] > 1 && filter[0] < 32 && filter[2] == 3 &&
+        return filter.size() == 4 && filter[0] > 1 && filter[0] < 32 && filter[2] == 3 &&
                filter[3] == 3;
     });
+}
+
+// The 1x1 kernel asks for room for its input, but packs that in whole blocks of 12 pixels.
+void check_pointwise(const Program &program, const Shapes &shapes, bool lod_mode) {
+    for (const Operator &op : program.operators) {
+        if (!is_plain_convolution(op)) continue;
+        const std::string &output = op.slot("Output")[0];
+        const Dims &x = shapes.at(op.slot("Input")[0]), &y = shapes.at(output);
+        const Dims &at_load = lod_mode ? program.variable(output).dims : y;
+        if (count(shapes.at(op.slot("Filter")[0]), 2) == 1 && x[1] > 1 &&
+            count(x, 2) == count(y, 2) && std::abs(count(at_load, 2)) > 1 && count(x, 2) % 12)
+            throw Corruption{"overrun", "writes past its scratch buffer in a 1x1 conv2d"};
+    }
 }
 
 void infer_shapes(const Program &program, Shapes &shapes) {
