@@ -23,9 +23,7 @@ _Readers = dict[str, list[Step | None]]
 
 def check_fusions(steps: Sequence[Step]) -> None:
     """Refuse the chains that the library would fuse into something else."""
-    readers: _FUSED = ("elementwise_add", "batch_norm", "relu")
-
-_Readers = defaultdict(list)
+    readers: _Readers = defaultdict(list)
     for step in steps:
         if _result(step) in step.operator.inputs.get("X", ()):
             _refuse(step, "it works in place, which hides from the library what may be fused")
