@@ -17,7 +17,9 @@ Block = TypeVar("Block", bound=_Sized)
 
 def size_class(nbytes: int, least: int) -> int:
     """Round up, by an eighth at most, to a multiple of ``least`` that similar requests share."""
-    step = max(least, 1 << nbytes.bit_length() >> 4)
+    step = 1 << nbytes.bit_length() >> 4
+    if step < least:
+        step = least
     return -(-nbytes // step) * step
 
 
@@ -51,9 +53,9 @@ class BlockCache(Generic[Block]):
         """Give a block back. This never waits for the lock."""
         if block.size > self.limit:
             self._free([block])
-        else:
-            self._returned.append(block)
-            self._settle()
+            return
+        self._returned.append(block)
+        self._settle()
 
     def shrink(self, limit: int = 0) -> None:
         """Free idle blocks until at most ``limit`` bytes are left."""
@@ -68,7 +70,7 @@ class BlockCache(Generic[Block]):
         self._settle(trim=True)
 
     def _settle(self, trim: bool = False) -> None:
-        while (trim or self._returned) and self._lock.acquire(blocking=False):
+        while (trim or self._returned) and self._lock.acquire(False):
             trim = False
             try:
                 surplus = self._trim(self.limit)

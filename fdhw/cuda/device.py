@@ -7,7 +7,7 @@ import math
 import threading
 import weakref
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from fdhw.arrays import DeviceArray, Memory
 from fdhw.buffers import Buffer
 from fdhw.cuda import borrowing, runtime
 from fdhw.cuda.arrays import CudaArray, PinnedArray, PinnedMemory, check_writable
-from fdhw.cuda.memory import Allocator, BorrowedMemory, OwnMemory
+from fdhw.cuda.memory import Allocator, BorrowedMemory, CudaMemory, OwnMemory
 from fdhw.cuda.pinned import PinnedPool
 from fdhw.cuda.queues import Queue
 from fdhw.cuda.runtime import LEGACY_STREAM, Runtime, refuse_in_capture, unattended
@@ -27,7 +27,7 @@ from fdhw.errors import DriverError, InputError, UnavailableError
 from fdhw.host import HostArray, cleaned
 from fdhw.info import DeviceInfo
 from fdhw.options import flag, integer
-from fdhw.shapes import Shape, ShapeLike, as_shape
+from fdhw.shapes import MAX_RANK, Shape, ShapeLike, as_shape
 
 if TYPE_CHECKING:
     import os
@@ -125,23 +125,26 @@ class Device(core.Device):
 
     def upload(self, array: Any) -> CudaArray:
         """Return a copy of ``array`` on this device. The original may be reused at once."""
-        result: Any
-        if type(array) is not np.ndarray or not array.size:
-            result = super().upload(array)
-        else:  # the tuned path skips checks that a new array cannot fail
-            result = self._empty(
-                as_shape(array.shape), as_dtype(array.dtype), self._current_queue()
-            )
-            result._memory._hold()
+        if type(array) is not np.ndarray or not array.size or array.ndim > MAX_RANK:
+            return cast(CudaArray, super().upload(array))
+        # The tuned path: a new array matches its source, so it needs few checks.
+        dtype, queue = as_dtype(array.dtype), self._choice.queue or self._queue
+        if not (array.dtype is dtype and array.flags.carray):
+            array = cleaned(array, dtype)
+        self._hold()
+        try:
+            memory = OwnMemory(self, self._allocator.take(array.nbytes, queue), array.nbytes)
+            memory._hold()
             try:
-                self._write(result, cleaned(array, result._dtype))
+                self._send(queue, memory, memory.ptr, array)
             except BaseException:
-                result.close()
+                memory.close()
                 raise
             finally:
-                result._memory._drop()
-        uploaded: CudaArray = result
-        return uploaded
+                memory._drop()
+        finally:
+            self._drop()
+        return CudaArray(self, memory, array.shape, dtype)
 
     def pinned(self, shape: ShapeLike, dtype: DTypeLike) -> HostArray:
         """Return an uninitialised numpy array that copies at the link's full speed.
@@ -177,8 +180,12 @@ class Device(core.Device):
         refuse_in_capture("empty the cache")
         self._hold()
         try:
-            shrink_pinned = self._pool.cache.shrink
-            self._gpu.release(self._allocator.cache.shrink, self._transfers.shrink, shrink_pinned)
+            self._gpu.release(
+                self._queue.let_go_of_all,
+                self._allocator.cache.shrink,
+                self._transfers.shrink,
+                self._pool.cache.shrink,
+            )
         finally:
             self._drop()
 
@@ -189,7 +196,13 @@ class Device(core.Device):
         try:
             super().close()
         finally:
-            self._allocator.cache.close()
+            if self._holds:  # by an export, which may be there for long
+                self._gpu.release(
+                    *(queue.let_go_of_all for queue in self._queues),
+                    self._allocator.cache.close,
+                    self._transfers.shrink,
+                    self._pool.cache.close,
+                )
 
     def _current_queue(self) -> Queue:
         return self._choice.queue or self._queue
@@ -214,7 +227,8 @@ class Device(core.Device):
         nbytes = self._checked_size(shape, dtype)
         self._hold()
         try:
-            return CudaArray(self, self._allocate(nbytes, queue), shape, dtype)
+            memory = OwnMemory(self, self._allocator.take(nbytes, queue), nbytes)
+            return CudaArray(self, memory, shape, dtype)
         finally:
             self._drop()
 
@@ -238,13 +252,8 @@ class Device(core.Device):
 
     # The core's hooks.
 
-    def _allocate(self, nbytes: int, queue: Queue | None = None) -> Memory:
-        block = self._allocator.take(nbytes, queue or self._current_queue())
-        try:
-            return OwnMemory(self, block, nbytes)
-        except BaseException:
-            self._allocator.cache.put(block)
-            raise
+    def _allocate(self, nbytes: int) -> Memory:
+        return OwnMemory(self, self._allocator.take(nbytes, self._current_queue()), nbytes)
 
     def _borrow(self, ptr: int, nbytes: int, owner: object) -> Memory:
         if nbytes and self._locate(ptr, nbytes, allow_pinned=True):
@@ -284,10 +293,13 @@ class Device(core.Device):
         memory, queue = target._memory, self._choice.queue or self._queue
         if memory.read_only:
             check_writable(target, "the array")
+        self._send(queue, memory, memory.ptr + target._offset, source)
+
+    def _send(self, queue: Queue, memory: CudaMemory, ptr: int, source: HostArray) -> None:
         with self._gpu.current():
             queue.before(memory.usage, True)
             try:
-                pending = self._transfers.upload(queue, memory.ptr + target._offset, source, False)
+                pending = self._transfers.upload(queue, ptr, source, False)
             finally:
                 queue.after(memory, True)
             if pending and queue.graph is not None:

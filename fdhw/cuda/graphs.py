@@ -89,7 +89,8 @@ class Graph(Resource):
     @contextmanager
     def _capturing(self) -> Iterator[None]:
         queue = self._stream._queue
-        postponed: list[Any] = []
+        postponed: list[Any] = [self._drop]
+        self._hold()
         try:
             refuse_in_capture("start another capture")
             if queue.handle <= LEGACY_STREAM:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -54,26 +55,28 @@ class BorrowedMemory(CudaMemory):
 
     def __init__(self, device: Device, ptr: int, nbytes: int, owner: object) -> None:
         self.usage = Usage()
-        self._home = device._queue
+        self._device = device
         super().__init__(device, ptr, nbytes, owner)
 
     def _release(self) -> None:
-        owner, self.owner = self.owner, None
+        device, owner = self._device, self.owner
+        del self._device
+        self.owner = None
         if busy := self.usage.busy_queues(only_ours=True):
-            self._home.gpu.release(partial(self._hand_back, busy, owner))
+            device._gpu.release(partial(_hand_back, device, busy, owner))
 
-    def _hand_back(self, busy: set[Queue], owner: object) -> None:
-        """Order our work before the default stream, where the owner most likely goes on."""
-        home = self._home
-        with home.gpu.capture_lock if home.graph is not None else home.lock:
-            try:
-                for queue in busy:
-                    queue.precede(home.native)
-            except DriverError:
-                home.gpu.synchronize()
-                raise
+
+def _hand_back(device: Device, busy: set[Queue], owner: object) -> None:
+    """Order our work before the default stream, where the memory's owner most likely goes on."""
+    home = device._queue
+    with suppress(DriverError):  # waiting, below, is as safe
+        if not device.closed and home.graph is None:
+            for queue in busy:
+                queue.precede(home.native)
             if owner is not None:
                 home.keep(owner)
+            return
+    device._gpu.release(*(queue.drain for queue in busy))
 
 
 class Allocator:
@@ -90,15 +93,17 @@ class Allocator:
         size = size_class(nbytes, _ALIGNMENT)
         if this_thread.postponed is not None:  # a capture cannot wait for an earlier user
             return self._allocate(size)
-        block = self.cache.take(size, lambda block: block.usage.busy_queues() <= {queue})
+        block = self.cache.take(size, queue.is_next_in_line)
         if block is None:
             return self._allocate_or_make_room(size, nbytes)
+        if queue.is_next_in_line(block):
+            return block
         usage = block.usage
         try:
             if usage.untracked:
                 self._gpu.synchronize()
                 block.usage = Usage()
-            elif usage.shared_with is not None or any(m.queue is not queue for m in usage.marks):
+            else:
                 with self._gpu.current():
                     queue.before(usage, True)
                 queue.after(block, True)
@@ -113,6 +118,7 @@ class Allocator:
             return self._allocate(size)
         except OutOfMemoryError:
             for device in self._gpu.open_devices():
+                device._queue.let_go_of_all()
                 device._allocator.cache.shrink()
         try:
             return self._allocate(size)

@@ -70,6 +70,7 @@ class Queue:
         # Keeps other threads' events off a stream that starts capturing or is being destroyed.
         self.lock = threading.RLock()
         self._owned = handle is None
+        self._synchronize = runtime.lib.cudaStreamSynchronize
         self._kept: deque[tuple[int, Any, object]] = deque()
         self._spare_events: list[Any] = []
         self._tail = new_event(gpu)
@@ -85,6 +86,14 @@ class Queue:
             unattended(lambda: runtime.call("cudaEventDestroy", self._tail))
             raise
         self.handle = runtime.address(self.native)
+
+    def is_next_in_line(self, block: Any) -> bool:
+        """Tell whether work here could overwrite a freed block without waiting for anything."""
+        usage = block.usage
+        for mark in tuple(usage.marks):
+            if mark.queue is not self and mark.ticket > mark.queue.done:
+                return False
+        return usage.shared_with is None and not usage.untracked
 
     def before(self, usage: Usage, write: bool) -> None:
         """Order the work that comes next after whatever conflicts with it."""
@@ -137,7 +146,7 @@ class Queue:
         if this_thread.postponed is not None:
             refuse_in_capture("wait for a stream")
         ticket = _next_ticket()
-        if status := self.runtime.lib.cudaStreamSynchronize(self.native):
+        if status := self._synchronize(self.native):
             raise self.runtime.error("cudaStreamSynchronize", status)
         self.done = ticket
         if self._kept:
@@ -146,10 +155,11 @@ class Queue:
     def drain(self) -> None:
         """Wait for the work that is here now, although another thread may capture or close it."""
         with self.lock:
-            if self.done != math.inf:
-                ticket = _next_ticket() if self.graph is None else self.done
-                self.record_tail()
+            if self.graph is not None:
                 self.runtime.call("cudaEventSynchronize", self._tail)
+            elif self.done != math.inf:
+                ticket = _next_ticket()
+                self.runtime.call("cudaStreamSynchronize", self.native)
                 self.done = ticket
 
     def keep(self, owner: object) -> None:
@@ -175,7 +185,7 @@ class Queue:
 
     def let_go(self) -> None:
         """Drop what ``keep`` holds for work that has finished."""
-        if this_thread.postponed is not None:
+        if not self._kept or this_thread.postponed is not None:
             return
         finished = []  # their finalizers run on return, outside the lock
         with self.lock:
@@ -187,9 +197,14 @@ class Queue:
                     finished.append(self._kept.popleft())
                     self._spare_events.append(event)
 
+    def let_go_of_all(self) -> None:
+        """Wait for the work that ``keep`` holds something for, and drop it all."""
+        if self._kept:
+            self.gpu.release(self.drain, self.let_go)
+
     def release(self) -> None:
         """Wait, then free the native side."""
-        self.gpu.release(self.synchronize, self._destroy)
+        self.gpu.release(self.drain, self._destroy)
 
     def _destroy(self) -> None:
         with self.lock:

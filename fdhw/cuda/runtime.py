@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from fdhw import libraries
@@ -42,6 +42,8 @@ class Runtime:
         library.require("CUDA runtime", "cudaRuntimeGetVersion")
         self.library = library
         self.lib, self.ffi = library.lib, library.ffi
+        attributes = self.ffi.typeof("struct cudaPointerAttributes *")
+        self._new_attributes = partial(self.ffi.new, attributes)
         self._gpus: dict[int, Gpu] = {}
         major = self.get("cudaRuntimeGetVersion", "int") // 1000
         if major not in _SUPPORTED_VERSIONS:
@@ -85,7 +87,7 @@ class Runtime:
 
     def locate(self, pointer: Any) -> Any:
         """Return what CUDA knows of a CFFI pointer: its ``type`` and its ``device``."""
-        attributes = self.ffi.new("struct cudaPointerAttributes *")
+        attributes = self._new_attributes()
         if status := self.lib.cudaPointerGetAttributes(attributes, pointer):
             raise self.error("cudaPointerGetAttributes", status)
         return attributes

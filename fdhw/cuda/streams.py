@@ -62,10 +62,15 @@ class Stream(Resource):
 
     def synchronize(self) -> None:
         """Wait until this stream's work has finished."""
+        queue, home = self._queue, self.device._queue
         self._hold()
         try:
-            with self._queue.gpu.current():
-                self._queue.synchronize()
+            if queue.gpu.is_alone and not home._kept:
+                queue.synchronize()
+                return
+            with queue.gpu.current():
+                queue.synchronize()
+                home.let_go()
         finally:
             self._drop()
 
@@ -230,9 +235,11 @@ class Stream(Resource):
         lender, self._lender = self._lender, None
         queue = self._queue
         if isinstance(lender, Stream):
-            queue.gpu.release(queue.synchronize, lender._drop)
+            queue.gpu.release(queue.drain, lender._drop)
         elif not isinstance(lender, Queue):
             queue.gpu.release(queue.release, lambda: lender)  # which must live until then
+
+    _orphaned = _release
 
     def __repr__(self) -> str:
         return f"<Stream {self._queue.handle:#x} on {self.device}{', closed' * self._closed}>"
@@ -295,6 +302,8 @@ class Event(Resource):
 
     def _release(self) -> None:
         self.device._gpu.release(partial(self._runtime.call, "cudaEventDestroy", self._native))
+
+    _orphaned = _release
 
     def __repr__(self) -> str:
         return f"<Event on {self.device}{', closed' * self._closed}>"

@@ -54,8 +54,9 @@ class Transfers:
         With ``waits_later`` the caller leaves it alone either way, which saves asking CUDA.
         """
         nbytes, host = source.nbytes, self._host_pointer(source)
-        if waits_later and nbytes < STAGED_FROM and queue.graph is None:
-            pinned = True
+        is_small = nbytes < STAGED_FROM and queue.graph is None
+        if is_small and (waits_later or not self._runtime.locate(host).type):
+            pinned = waits_later
         else:
             pinned, staged = self._route(queue, host, nbytes)
             if staged and self._staged(self._upload_chunks, queue, ptr, host, nbytes):
