@@ -11,6 +11,8 @@ import pytest
 from tests.support import ROOT, missing, run_python
 
 SUITES = [
+    "tests/paddle_mobile/test_net.py",
+    "tests/paddle_mobile/test_stub.py",
     "tests/stubs/test_controls.py",
     "tests/stubs/test_sophgo_stub.py",
     "tests/stubs/test_sweep.py",

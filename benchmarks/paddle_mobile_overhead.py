@@ -1,0 +1,83 @@
+"""What ``infer`` adds to the bare shim calls, on the paddle-mobile stub."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from harness import judge, machine, race, show
+
+import fdhw
+from fdhw import testing
+
+ROOT = Path(__file__).resolve().parent.parent
+MODELS = {
+    "digits: one input, one output": ROOT / "examples/digits/fluid",
+    "twoio: two inputs, two outputs": ROOT / "tests/data/paddle_mobile/twoio/combined",
+}
+
+
+@contextmanager
+def bare_calls(
+    library: Any, folder: Path, inputs: dict[str, Any], outputs: dict[str, Any]
+) -> Iterator[Callable[[], None]]:
+    """Give the least that a caller of the shim can do: every argument is made in advance."""
+    lib, ffi = library.lib, library.ffi
+
+    def arguments(name: str, array: Any) -> tuple[Any, ...]:
+        dims = ffi.new("int64_t[]", array.shape)
+        return net, name.encode(), ffi.from_buffer("float[]", array), dims, array.ndim
+
+    def check(status: int) -> None:
+        if status:
+            raise RuntimeError(ffi.string(lib.pm_last_error()))
+
+    made = ffi.new("pm_net **")
+    check(lib.pm_create(library.handle, lib.PM_CPU, made))
+    net = made[0]
+    feed, predict, fetch = lib.pm_feed, lib.pm_predict, lib.pm_fetch
+    feeds = [arguments(*each) for each in inputs.items()]
+    fetches = [arguments(*each) for each in outputs.items()]
+
+    def step() -> None:
+        status = 0
+        for each in feeds:
+            status |= feed(*each)
+        status |= predict(net)
+        for each in fetches:
+            status |= fetch(*each)
+        if status:
+            check(status)
+
+    try:
+        options = ffi.new("pm_load_options *", {"batch_size": 1, "lod_mode": True})
+        check(lib.pm_load_files(net, bytes(folder / "model"), bytes(folder / "params"), options))
+        yield step
+    finally:
+        lib.pm_destroy(net)
+
+
+def measure(title: str, folder: Path) -> bool:
+    with testing.stub_paddle_mobile(log=False) as stub, fdhw.load(folder) as model:
+        inputs = {i.name: np.ones((1, *(i.shape or ())[1:]), np.float32) for i in model.inputs}
+        out = model.infer(inputs)
+        with bare_calls(stub.library, folder, inputs, out) as bare:
+            contenders = {
+                "bare shim calls": bare,
+                "infer": lambda: model.infer(inputs),
+                "infer(out=)": lambda: model.infer(inputs, out=out),
+            }
+            seconds = race(contenders, calls=1000)
+    show(title, seconds)
+    added = (seconds["infer"] - seconds["bare shim calls"]) * 1e6
+    return judge("microseconds that infer adds", added, at_most=10)
+
+
+if __name__ == "__main__":
+    print(machine())
+    met = [measure(title, folder) for title, folder in MODELS.items()]
+    sys.exit(not all(met))
