@@ -101,6 +101,19 @@ typedef struct {
     int dyn_enable;
 } bm_misc_info_t;
 
+typedef struct {
+    int64_t address; /* -1 until the caller provides it */
+    uint64_t size;
+    int type;
+    int number;
+    char reserved[124];
+} bm_memory_need_t;
+
+/* Instructions, variable instructions, scratch, weights, I/O, and four that are reserved. */
+typedef struct {
+    bm_memory_need_t parts[9];
+} bm_memory_needs_t;
+
 /* bmlib: devices */
 bm_status_t bm_dev_getcount(int *count);
 bm_status_t bm_dev_request(bm_handle_t *handle, int devid);
@@ -161,8 +174,14 @@ bool bmrt_launch_tensor_multi_cores(void *runtime, const char *network, const bm
                                     bool user_mem, bool user_stmode, const int *cores,
                                     int core_num);
 
-/* Only in some releases. The SDK's version is a C++ function, so this is its mangled name. */
+/* Only in some releases. */
+bool bmrt_get_bmodel_data_info(const void *data, size_t size, bm_memory_needs_t *needs);
+bool bmrt_load_bmodel_data_with_mem(void *runtime, const void *data, size_t size,
+                                    bm_memory_needs_t *memory);
+/* C++, under their mangled names: the SDK's version, and a method that is never called, but
+ * marks the releases in which runtimes pool their scratch memory. */
 const char *_Z18_libsophon_versionv(void);
+void _ZN9bmruntime13ComputeMemory4SyncEj(void *pool, unsigned int cores);
 extern int BMRT_LOG_LEVEL_THRESHOLD;
 
 /* libc */

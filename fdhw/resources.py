@@ -134,8 +134,9 @@ class Resource:
     def _close_unattended(self) -> None:
         try:
             self.close()
-        except Exception:  # there is no caller to raise it to
-            logger.warning("could not release a %s", self._noun, exc_info=True)
+        except Exception as error:  # there is no caller to raise it to
+            # Only its text: a log record that kept the traceback would keep the parents too.
+            logger.warning("could not release a %s: %s", self._noun, repr(error))
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(f"a {self._noun} cannot be copied or pickled")

@@ -48,7 +48,7 @@ class Device(device.Device):
     def from_handle(cls, handle: Any) -> Device:
         """Borrow a host program's ``bm_handle_t``: an address, or a CFFI or ctypes pointer.
 
-        It is never freed here, and must outlive this device.
+        It is never freed here, and must outlive this device and any mapped view of its memory.
         """
         library = loader.library_in_use()
         if isinstance(handle, library.ffi.CData):
@@ -105,14 +105,15 @@ class Device(device.Device):
         return self._soc
 
     def synchronize(self) -> None:
-        """Wait for fdhw's launches from any thread, and for this thread's raw ones."""
+        """Wait for the launches of every thread, raw ones through this handle included."""
         self._hold()
         try:
             card = self._link.card
             if any(queue.started > queue.finished for queue in card.queues):
                 card.wait()
             else:
-                check("bm_thread_sync", self._link.lib.bm_thread_sync(self._link.handle))
+                # Not bm_thread_sync, which is fatal on a thread that has launched nothing.
+                check("bm_handle_sync", self._link.lib.bm_handle_sync(self._link.handle))
         finally:
             self._drop()
 
@@ -214,8 +215,8 @@ class _Borrowed(arrays.Memory):
         super().__init__(parent, ptr, nbytes, owner)
 
     def _release(self) -> None:
-        self._card.wait_to_free()
-        super()._release()
+        with self._card.idle():
+            super()._release()
 
 
 def devices(*, simulator: str | None = None, library: LibraryOption = None) -> list[DeviceInfo]:

@@ -14,7 +14,7 @@ from typing import Any
 
 from numpy import empty, ndarray
 
-from fdhw.errors import DriverError
+from fdhw.errors import DriverError, InputError
 from fdhw.formats.bmodel import IO_ALONE, Network, Stage
 from fdhw.shapes import Shape
 from fdhw.sophgo.arrays import DeviceArray
@@ -38,12 +38,14 @@ class Launcher:
     def __init__(self, runtime: Runtime, network: Network, cores: tuple[int, ...] | None) -> None:
         link, ffi = runtime.link, runtime.link.ffi
         self.network, self.device, self.queue = network, runtime.device, link.queue(cores)
-        # In these modes the chip works on private copies of the tensors.
+        # In these modes the chip works on private copies of the tensors. In the others, their
+        # addresses go into base registers, and one that is not aligned is fatal.
         self.may_alias = network.addr_mode in (0, IO_ALONE)
+        self.alignment = 1 if self.may_alias else 8
         self._link, self._card = link, link.card
         self._handle, self._address_of = link.handle, ffi.from_buffer
         self._s2d, self._d2s = link.lib.bm_memcpy_s2d_partial, link.lib.bm_memcpy_d2s_partial
-        self._shares_scratch = runtime.share_memory
+        self._shares_scratch = runtime.has_one_scratch
         self._tickets = [0] * MAX_IN_FLIGHT  # the last launch that used each set of staging
         input_structs, self._inputs = make_ports(ffi, [stage.inputs for stage in network.stages])
         output_structs, self._outputs = make_ports(ffi, [stage.outputs for stage in network.stages])
@@ -159,12 +161,13 @@ class Launcher:
         return True
 
     def close(self) -> None:
-        for port in self._ports:
-            blocks, port.staging = port.staging, []
-            for block in blocks:
-                if block is not None:
-                    self._link.free(block)
-        self.pool.close()
+        with self._card.idle():
+            for port in self._ports:
+                blocks, port.staging = port.staging, []
+                for block in blocks:
+                    if block is not None:
+                        self._link.free(block)
+            self.pool.close()
 
     def _free_slot(self) -> int:
         """Return a set of staging that no launch is reading."""
@@ -219,9 +222,14 @@ class Launcher:
     def _start(self, slot: int | None, on_device: bool) -> int:
         """Launch, and return the launch's number in its queue."""
         card, queue = self._card, self.queue
-        if on_device and card.mapped:
+        if on_device and (card.mapped or self.alignment > 1):
             for port in self._ports:
                 card.check_unmapped(port.address, port.size)
+                if port.address % self.alignment:
+                    raise InputError(
+                        f"the array for {port.name!r} starts at {port.address:#x}, but network "
+                        f"{self.network.name!r} needs it aligned to {self.alignment} bytes"
+                    )
         with card.lock:
             if (on_device or self._shares_scratch) and len(card.queues) > 1:
                 card.wait(but=queue)  # other cores may be using the same memory

@@ -6,6 +6,8 @@ import logging
 import os
 import threading
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from fdhw.errors import ClosedError, DriverError, InputError, UnavailableError
@@ -31,6 +33,7 @@ class Card:
         self.queues: tuple[Queue, ...] = ()
         self.mapped: list[tuple[int, int]] = []  # address ranges that the host is using now
         self.heap = SimulatedHeap() if simulated else None
+        self.pooled: set[int] = set()  # the runtimes whose memory the library manages
         self.link: Link | None = None
 
     def wait(self, but: Queue | None = None) -> None:
@@ -39,13 +42,26 @@ class Card:
             if queue.started > queue.finished and queue is not but:
                 queue.wait()
 
-    def wait_to_free(self) -> None:
-        """Wait before a free, which goes ahead even if the device no longer answers."""
-        for _ in range(2):
-            try:
-                return self.wait()
-            except DriverError as error:
-                logger.warning("%s, while waiting to free device memory", error)
+    @contextmanager
+    def idle(self) -> Iterator[None]:
+        """Wait for the device, and keep launches out, while something is freed.
+
+        The block runs whatever happens to the wait. An interruption is raised after it.
+        """
+        interruption = None
+        with self.lock:
+            for _ in range(2):
+                try:
+                    self.wait()
+                    break
+                except DriverError as error:
+                    # Only its text: a log record that kept the error would keep the device too.
+                    logger.warning("%s, while waiting to free device memory", str(error))
+                except BaseException as error:
+                    interruption = error
+            yield
+        if interruption is not None:
+            raise interruption
 
     def check_unmapped(self, address: int, nbytes: int) -> None:
         if any(address < end and start < address + nbytes for start, end in self.mapped):
@@ -121,10 +137,11 @@ class Link:
                 return
             if self._owned:
                 self.card.link = None
-            self.card.wait_to_free()
-            self.card.queues = tuple(q for q in self.card.queues if q not in self._queues.values())
-            if self._owned:
-                self.lib.bm_dev_free(self.handle)
+            with self.card.idle():
+                ours = self._queues.values()
+                self.card.queues = tuple(queue for queue in self.card.queues if queue not in ours)
+                if self._owned:
+                    self.lib.bm_dev_free(self.handle)
 
     def queue(self, cores: tuple[int, ...] | None) -> Queue:
         """Return the queue of launches on ``cores``."""
@@ -153,8 +170,7 @@ class Link:
         return block[0]
 
     def free(self, block: Descriptor) -> None:
-        with self.card.lock:  # so that no launch starts between the wait and the free
-            self.card.wait_to_free()
+        with self.card.idle():
             self.lib.bm_free_device(self.handle, block)
             if self.card.heap is not None:
                 self.card.heap.remove(block.address)

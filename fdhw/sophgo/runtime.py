@@ -37,6 +37,7 @@ class Runtime(Resource):
         self.share_memory = share_memory
         self.pointer: Any = link.ffi.NULL
         self._users: list[None] = []
+        self._blocks: list[Descriptor] = []
         super().__init__(device)
         try:
             self._load(data, label)
@@ -75,16 +76,23 @@ class Runtime(Resource):
 
     def _load(self, data: memoryview, label: str) -> None:
         lib, ffi, card = self.link.lib, self.link.ffi, self.link.card
-        with card.lock:  # the library keeps a device's weights in a table that has no lock
-            if card.heap is not None:
-                card.heap.add_runtime(id(self), self._footprint())
+        # The library keeps a device's weights and scratch in tables that it does not lock.
+        with card.lock, ffi.from_buffer(data) as raw:
+            card.wait()
+            memory = self._own_memory(raw, label) if self._would_disturb_another() else None
+            if memory is None:
+                if card.heap is not None:
+                    card.heap.add_runtime(id(self), self._footprint())
+                card.pooled.add(id(self))
             self.pointer = lib.bmrt_create(self.link.handle)
             if not self.pointer:
                 raise DriverError("bmrt_create")
             if self.share_memory:
                 lib.bmrt_set_flags(self.pointer, lib.BM_RUNTIME_SHARE_MEM)
-            with ffi.from_buffer(data) as raw:
+            if memory is None:
                 loaded = lib.bmrt_load_bmodel_data(self.pointer, raw, len(data))
+            else:
+                loaded = lib.bmrt_load_bmodel_data_with_mem(self.pointer, raw, len(data), memory)
         if not loaded:
             raise DriverError(
                 "bmrt_load_bmodel_data",
@@ -93,6 +101,31 @@ class Runtime(Resource):
             )
         if missing := self.model.networks.keys() - self._network_names():
             raise ModelError(f"the runtime did not load network {min(missing)!r} of {label}")
+
+    def _would_disturb_another(self) -> bool:
+        """Tell whether loading in the usual way could make another model give wrong numbers.
+
+        In recent releases, the runtimes on a device share one scratch block, which moves when a
+        larger model is loaded or unloaded. The commands of the others keep the old address.
+        """
+        pools = self.link.library.has("_ZN9bmruntime13ComputeMemory4SyncEj")
+        return pools and bool(self.link.card.pooled)
+
+    def _own_memory(self, raw: Any, label: str) -> Any:
+        """Allocate all that the model needs, which keeps it out of the shared block."""
+        needs = self.link.ffi.new("bm_memory_needs_t *")
+        if not self.link.lib.bmrt_get_bmodel_data_info(raw, len(raw), needs):
+            raise DriverError("bmrt_get_bmodel_data_info", detail=f"for {label}")
+        for part in needs.parts[0:5]:
+            if (nbytes := part.size * max(part.number, 1)) > Device._max_bytes:
+                raise ModelError(
+                    f"{label} needs 4 GiB or more in one piece, so with this SDK it must be the "
+                    f"first model that is loaded on {self.device}"
+                )
+            if nbytes:
+                self._blocks.append(self.link.allocate(nbytes))
+                part.address = self._blocks[-1].address
+        return needs
 
     def _footprint(self) -> int:
         networks = self.model.networks.values()
@@ -141,11 +174,18 @@ class Runtime(Resource):
             )
         )
 
+    @property
+    def has_one_scratch(self) -> bool:
+        """Whether launches on different cores would use the same scratch memory."""
+        return self.share_memory or bool(self._blocks)
+
     def _release(self) -> None:
         card = self.link.card
-        card.wait_to_free()
-        with card.lock:
+        with card.idle():
             if self.pointer:
                 self.link.lib.bmrt_destroy(self.pointer)
+            card.pooled.discard(id(self))
             if card.heap is not None:
                 card.heap.remove_runtime(id(self))
+            for block in self._blocks:
+                self.link.free(block)

@@ -128,7 +128,7 @@ class Batcher:
             ]
         for piece, arrays in self._launches(inputs):
             rows = slice(piece.start, piece.start + piece.size)
-            direct = [whole[rows] for whole in results]
+            direct = [self._if_aligned(whole[rows]) for whole in results]
             parts = self._launcher.enqueue(arrays, direct or [None] * len(out))
             results = results or [self._pooled((padded, *p.shape[1:]), p.dtype) for p in parts]
             for place, part in enumerate(parts):
@@ -160,7 +160,7 @@ class Batcher:
 
     def _part_of(self, array: Any, piece: _Piece) -> Any:
         rows = array[piece.start : piece.start + piece.count]
-        if piece.count == piece.size:
+        if piece.count == piece.size and self._if_aligned(rows) is not None:
             return rows
         # Zeros, since stale bytes could be an index that is out of range.
         shape = (piece.size, *array.shape[1:])
@@ -172,6 +172,10 @@ class Batcher:
             padded = np.zeros(shape, array.dtype)
             padded[: piece.count] = rows
         return padded
+
+    def _if_aligned(self, array: Any) -> Any:
+        misaligned = isinstance(array, DeviceArray) and array.ptr % self._launcher.alignment
+        return None if misaligned else array
 
     def _host_result(self, part: Any, target: Any) -> Any:
         shape = (self._batch, *part.shape[1:])

@@ -23,8 +23,6 @@ class ModelFile:
     def __init__(self, source: object) -> None:
         self._source = Source(source)
         self._label = str(self._source)
-        if self._source.path is not None:
-            self._source.path = self._source.path.absolute()
         self._version = self._file_version()
         self.model: BModel = bmodel.read(self._source.content(), self._label)
 
@@ -64,9 +62,10 @@ class ModelFile:
         return Runtime(device, self.model, data, self._label, share_memory=share_memory)
 
     def _file_version(self) -> object:
-        if self._source.path is None:
+        try:
+            status = os.stat(self._source.path or "")
+        except OSError:  # no file, which reading it reports
             return None
-        status = os.stat(self._source.path)
         return status.st_ino, status.st_size, status.st_mtime_ns
 
 
