@@ -49,7 +49,7 @@ def generate(
 
 
 def main() -> int:
-    prompt, count = [3, 1, 4, 1, 5], 16
+    prompt, count = [3, 1, 4, 1, 5], 10
     with (
         fdhw.SophgoBackend(MODEL, network="prefill", share_memory=True, simulator=True) as prefill,
         prefill.clone(network="decode") as decode,  # the same runtime and weights

@@ -155,6 +155,8 @@ def _as_json(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     elif isinstance(value, np.ndarray | np.generic):
+        if value.dtype.kind in "biuf" and np.isfinite(value).all():
+            return value.tolist()
         value = value.tolist()
     if isinstance(value, Mapping):
         return {str(key): _as_json(item) for key, item in value.items()}
