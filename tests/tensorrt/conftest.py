@@ -2,6 +2,7 @@ import importlib.util
 
 import pytest
 
+from fdhw import testing
 from tests.support import missing
 
 
@@ -19,3 +20,10 @@ def rtx(monkeypatch):
         missing("tensorrt-rtx is not installed")
     monkeypatch.setenv("FDHW_TENSORRT", "tensorrt_rtx")
     return importlib.import_module("tensorrt_rtx")
+
+
+@pytest.fixture
+def trt():
+    """An open TensorRT stub."""
+    with testing.stub_tensorrt() as stub:
+        yield stub

@@ -46,3 +46,16 @@ RESHAPE = model("reshape (float[12] x, int64[2] to) => (float[A,B] y) { y = Resh
 NONZERO = model(
     "find (float[N] x) => (int64[1,M] where, float[N] y) { where = NonZero(x) y = Neg(x) }"
 )
+
+
+def called(stub):
+    """Return the names of the calls since the last time, and start afresh."""
+    calls = stub.calls
+    names = [call.name for call in calls]
+    calls.clear()
+    return names
+
+
+def doubles(model, count):
+    """Tell whether a backend for DOUBLE is right at a batch size."""
+    return np.array_equal(model.infer(rows(count))["y"], 2 * rows(count))

@@ -1,6 +1,7 @@
 """The real TensorRT-RTX parser and builder, which run on a CPU."""
 
 import logging
+import signal
 import sys
 
 import numpy as np
@@ -64,6 +65,26 @@ def test_progress_is_reported_and_can_cancel():
 
     with pytest.raises(KeyboardInterrupt):
         build_engine(STATIC, progress=interrupt)
+
+
+def test_ctrl_c_stops_a_build_although_it_lands_in_a_callback(caplog, capfd):
+    def press_ctrl_c(record):
+        if "optimiz" in record.getMessage().lower():
+            signal.raise_signal(signal.SIGINT)
+        return True
+
+    caplog.set_level(logging.DEBUG, "fdhw.tensorrt")
+    caplog.handler.addFilter(press_ctrl_c)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            build_engine(DIGITS_ONNX, shapes=DIGITS_SHAPES)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        caplog.handler.removeFilter(press_ctrl_c)
+    assert "Engine generation completed" not in caplog.text
+    assert capfd.readouterr() == ("", "")
 
 
 def test_the_signature_is_read_from_the_parser():

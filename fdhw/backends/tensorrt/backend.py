@@ -6,8 +6,8 @@ import ctypes
 import functools
 import logging
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -225,11 +225,25 @@ class TensorRTBackend(Backend):
         runner, self._runner = self._runner, None
         self._built = self._built._replace(engine=None)
         self._settings = self._settings._replace(recipe=None)
-        try:
-            self._stream.close()
-        finally:
-            if runner is not None:
-                self._device._gpu.release(runner.close)
+        stream = self._stream
+        steps = [stream._queue.synchronize, stream.close, stream._drop]
+        if runner is not None:
+            steps.insert(1, runner.close)
+        self._device._gpu.release(*steps)
+
+    @contextmanager
+    def _resident(self, inputs: Sequence[Any]) -> Iterator[Callable[[], object]]:
+        """Bind the arrays in the first run, so that the others time the engine alone."""
+        kept: list[object] = []
+        with super()._resident(inputs) as bind_and_run, self._device.current():
+
+            def step() -> None:
+                if kept and self._runner is not None and self._runner.lane.regular:
+                    self._runner.lane.repeat()
+                else:
+                    kept[:] = [bind_and_run()]
+
+            yield step
 
     def _open(self, settings: _Settings, built: Built, stream: Stream) -> None:
         self._settings, self._built, self._stream = settings, built, stream
@@ -242,6 +256,7 @@ class TensorRTBackend(Backend):
             metadata=settings.metadata,
             cast=settings.cast,
         )
+        stream._hold()  # callers can reach it, and must not free it under a graph
 
     def _new_runner(self, built: Built) -> Runner:
         return Runner(built.engine, built.signature, self._stream, self._settings.cuda_graph)

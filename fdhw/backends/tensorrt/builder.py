@@ -110,7 +110,9 @@ class Network:
         if self._network is None:
             raise log.call_failed("create_network")
         self._parser = flavor.trt.OnnxParser(self._network, flavor.logger)  # owns the weights
-        if not (self._parser.parse(data, str(path)) if path else self._parser.parse(data)):
+        with log.deferring_interrupts():
+            accepted = self._parser.parse(data, str(path)) if path else self._parser.parse(data)
+        if not accepted:
             errors = map(self._parser.get_error, range(self._parser.num_errors))
             logged = log.take_errors()
             reasons = "; ".join(dict.fromkeys(map(_parser_reason, errors))) or logged
@@ -132,13 +134,9 @@ class Network:
         (config.set_flag if options.tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
         self._flavor.configure(config, options.fp16, capability)
         self._add_profile(config, profile)
-        monitor = None
-        if progress is not None:
-            monitor = config.progress_monitor = _new_monitor(trt, progress)
-        plan = self._builder.build_serialized_network(self._network, config)
-        if monitor is not None and monitor.interruption is not None:
-            log.take_errors()
-            raise monitor.interruption
+        with log.deferring_interrupts() as interruptions:
+            config.progress_monitor = _new_monitor(trt, progress, interruptions)
+            plan = self._builder.build_serialized_network(self._network, config)
         if plan is None:
             raise log.model_refused("build_serialized_network", f"cannot build {self._title}")
         return bytes(plan)
@@ -170,11 +168,10 @@ def _parser_reason(error: Any) -> str:
     return f"operator {operator}{where} is not supported as used ({error.desc()})"
 
 
-def _new_monitor(trt: Any, progress: Progress) -> Any:
-    """Return an ``IProgressMonitor`` that reports to ``progress``, and stops if that raises."""
+def _new_monitor(trt: Any, progress: Progress | None, interruptions: list[BaseException]) -> Any:
+    """Return an ``IProgressMonitor`` that reports to ``progress``, and stops once interrupted."""
 
     class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
-        interruption: BaseException | None = None
         root = ""
         done = total = 0
 
@@ -187,7 +184,7 @@ def _new_monitor(trt: Any, progress: Progress) -> Any:
             if phase_name == self.root:
                 self.done = step + 1
             self.report(phase_name)
-            return self.interruption is None
+            return not interruptions
 
         def phase_finish(self, phase_name: str) -> None:
             if phase_name == self.root:
@@ -196,9 +193,9 @@ def _new_monitor(trt: Any, progress: Progress) -> Any:
 
         def report(self, phase: str) -> None:
             try:
-                if self.interruption is None:
+                if progress is not None and not interruptions:
                     progress(phase, self.done, self.total)
             except BaseException as error:  # TensorRT would print it and carry on
-                self.interruption = error
+                interruptions.append(error)
 
     return Monitor()

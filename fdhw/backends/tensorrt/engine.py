@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from typing import Any
 
 from fdhw.backends.tensorrt import log
@@ -26,7 +27,8 @@ class Engine:
         except TypeError as error:  # how pybind11 reports a null factory result
             raise log.call_failed("Runtime", str(error)) from None
         self.runtime.engine_host_code_allowed = allow_host_code
-        native = self.native = self.runtime.deserialize_cuda_engine(plan)
+        # A plan from behind a header is copied: NVIDIA promises nothing for a misaligned one.
+        native = self.native = self.runtime.deserialize_cuda_engine(bytes(plan))
         if native is None:
             advice = "" if allow_host_code else ", or needs allow_host_code=True"
             raise log.model_refused(
@@ -79,6 +81,8 @@ class Engine:
             context = self.native.create_execution_context(self._settings[0])
         if context is None:
             raise log.call_failed("create_execution_context")
+        # The bindings keep a context's engine alive, but not its runtime config and cache.
+        weakref.finalize(context, len, self._settings).atexit = False
         return context
 
     def serialize(self) -> bytes:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -28,11 +28,11 @@ def converted(source: OnnxSource) -> Iterator[tuple[bytes, Path | None]]:
                 onnx.load_external_data_for_model(model, str(source.path.parent))
             _hide_weights_from_inputs(model.graph, {info.name for info in source.file.inputs})
             _make_constants_tensors(onnx, model.graph)
-            exact = _shape_arithmetic(onnx, model.graph)
+            exact, count = _shape_arithmetic(onnx, model.graph), len(model.graph.node)
             model = convert(
                 model, keep_io_types=True, disable_shape_infer=True, node_block_list=exact
             )
-            _skip_round_trips(model.graph)
+            _skip_round_trips(onnx, model.graph.node[count:])
             if source.file.weight_files:
                 path = Path(folder) / "model.onnx"
                 onnx.save(model, str(path), save_as_external_data=True)
@@ -84,12 +84,12 @@ def _shape_arithmetic(onnx: Any, graph: Any) -> list[str]:
     return names
 
 
-def _skip_round_trips(graph: Any) -> None:
+def _skip_round_trips(onnx: Any, added: Sequence[Any]) -> None:
     # The converter puts casts around each float32 node, and so to float16 and back between two.
-    casts = [node for node in graph.node if node.op_type == "Cast"]
-    unrounded = {n.output[0]: n.input[0] for n in casts if n.name.endswith("_cast_to_fp16_node")}
-    for node in casts:
-        if node.name.endswith("_cast_to_fp32_node"):
+    casts = [(node, node.attribute[0].i) for node in added if node.op_type == "Cast"]
+    unrounded = {n.output[0]: n.input[0] for n, to in casts if to == onnx.TensorProto.FLOAT16}
+    for node, to in casts:
+        if to == onnx.TensorProto.FLOAT:
             node.input[0] = unrounded.get(node.input[0], node.input[0])
 
 

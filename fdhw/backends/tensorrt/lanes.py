@@ -110,7 +110,7 @@ class Lane:
             if self._runs > self._patience and self._captures_left and self.regular:
                 self._capture(staging)
         if self._replays and self._graph is not None:
-            self._graph._launch(self._stream, wait)
+            self._graph._enqueue(self._stream._queue, wait)  # the backend holds both
             return
         try:
             self._execute(self._stream, staging)
@@ -119,6 +119,10 @@ class Lane:
             raise
         if wait:
             self._stream.synchronize()
+
+    def repeat(self) -> None:
+        """Run on the same device arrays as the last launch, and wait."""
+        self.launch(self._addresses or (), None, True)
 
     def take_allocated(self) -> dict[str, DeviceArray]:
         """Return the outputs whose size the last run decided."""

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import logging
 import re
+import signal
 import threading
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from fdhw.errors import DriverError, Error, ModelError, OutOfMemoryError
@@ -36,6 +39,29 @@ def new_bridge(trt: Any) -> Any:
             logger.log(level, "%s", message)
 
     return Bridge()
+
+
+@contextmanager
+def deferring_interrupts() -> Iterator[list[BaseException]]:
+    """Give a list of exceptions, the first of which is raised on leaving. Ctrl-C goes there.
+
+    During a long call, Python runs only in TensorRT's callbacks, whose exceptions it discards.
+    """
+    caught: list[BaseException] = []
+    takes_over = (
+        threading.current_thread() is threading.main_thread()
+        and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    )
+    if takes_over:
+        signal.signal(signal.SIGINT, lambda *_: caught.append(KeyboardInterrupt()))
+    try:
+        yield caught
+    finally:
+        if takes_over:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+    if caught:
+        take_errors()
+        raise caught[0]
 
 
 def take_errors() -> str:

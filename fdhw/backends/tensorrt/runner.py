@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from fdhw.arrays import DeviceArray
 from fdhw.backends.tensorrt import log
@@ -18,7 +19,8 @@ from fdhw.backends.tensorrt.staging import ALIGNMENT, Layout, Staging
 from fdhw.cuda import Stream
 from fdhw.cuda.runtime import unattended
 from fdhw.host import HostArray
-from fdhw.shapes import Shape
+from fdhw.info import TensorInfo
+from fdhw.shapes import Shape, byte_size
 
 MOST_GRAPHS = 8
 
@@ -35,6 +37,7 @@ class Runner:
         self._device, self._gpu = stream.device, stream.device._gpu
         self._arena = stream.empty(0, np.uint8)
         self._mirror: HostArray = np.empty(0, np.uint8)
+        self._rooms: dict[str, DeviceArray] = {}
         self._scratch = stream.empty(max(engine.scratch_size, 1), np.uint8)
         try:
             with self._gpu.current():
@@ -64,15 +67,18 @@ class Runner:
 
     def infer(self, inputs: Sequence[Any], out: Sequence[Any]) -> Sequence[Any]:
         """Run and wait, as ``Backend.on_infer`` does."""
-        run = self._infer_staged if self.lane.regular else self._infer_in_place
-        for array in (*inputs, *out):
-            if isinstance(array, DeviceArray):
-                run = self._infer_in_place
+        staged = self.lane.regular
+        for array in inputs:
+            if type(array) is not ndarray:
+                staged = False
+        for array in out:
+            if array is not None and type(array) is not ndarray:
+                staged = False
         try:
-            if self._gpu.is_alone:
-                return run(inputs, out)
+            if staged and self._gpu.is_alone:
+                return self._infer_staged(inputs, out)
             with self._gpu.current():
-                return run(inputs, out)
+                return (self._infer_staged if staged else self._infer_in_place)(inputs, out)
         except BaseException:
             unattended(self._stream.synchronize)  # copies may be pending on the caller's arrays
             raise
@@ -87,8 +93,8 @@ class Runner:
         lanes = [*self._lanes.values(), *self._spare]
         with ExitStack() as steps:
             steps.callback(vars(self).clear)  # a traceback may keep this alive
-            steps.callback(self._arena.close)
-            steps.callback(self._scratch.close)
+            for array in (self._arena, self._scratch, *self._rooms.values()):
+                steps.callback(array.close)
             for lane in lanes:
                 steps.callback(vars(lane).clear)
                 steps.callback(lane.drop_graph)
@@ -106,7 +112,7 @@ class Runner:
         for place, address in staging.large_inputs:
             stream._upload(address, inputs[place], waits_later=True)
         lane.launch(staging.addresses, staging, not staging.large_outputs)
-        results = list(out)
+        results = [*out]
         if staging.large_outputs:
             for place, info, address in staging.large_outputs:
                 results[place] = self._host_target(out[place], info.shape, info.dtype)
@@ -138,7 +144,7 @@ class Runner:
         return lane.staging
 
     def _host_target(self, given: Any, shape: Any, dtype: Any) -> HostArray:
-        if isinstance(given, np.ndarray) and given.shape == shape:
+        if isinstance(given, ndarray) and given.shape == shape:
             return given
         return self._device._new_host_array(shape, dtype)
 
@@ -170,7 +176,7 @@ class Runner:
                     addresses.append(0)
                     continue
                 if not isinstance(array, DeviceArray) or array.ptr % ALIGNMENT:
-                    source, array = array, stream.empty(array.shape, array.dtype)
+                    source, array = array, self._room_for(info)
                     writes.append(array)
                     if isinstance(source, DeviceArray):
                         stream._copy(array.ptr, source.ptr, source.nbytes)
@@ -184,6 +190,8 @@ class Runner:
                     continue
                 if _can_bind(target, shape, [*reads, *writes]):
                     stream._before((), [target])
+                elif waits_later and not isinstance(target, DeviceArray):  # bound for the host
+                    target = self._room_for(info)
                 else:
                     target = stream.empty(shape, np.dtype(info.dtype))
                 writes.append(target)
@@ -200,6 +208,14 @@ class Runner:
             self._delivered(results[info.name], target)
             for info, target in zip(lane.outputs, out, strict=True)
         ]
+
+    def _room_for(self, info: TensorInfo) -> DeviceArray:
+        """Return a tensor's own place on the device. Its address is steady, which a graph needs."""
+        shape, dtype = info.shape or (), np.dtype(info.dtype)
+        room, nbytes = self._rooms.get(info.name), byte_size(shape, dtype.itemsize)
+        if room is None or room.nbytes < nbytes:
+            room = self._rooms[info.name] = self._stream.empty(nbytes, np.uint8)
+        return room._view(shape, dtype)
 
     def _delivered(self, result: Any, target: Any) -> Any:
         """Copy a result, on this stream, to an ``out=`` device array that could not be bound."""

@@ -115,10 +115,6 @@ class IExecutionContext(Part):
         except Refusal:
             return InvalidDims()
 
-    @logged
-    def is_stream_capturable(self, stream: int) -> bool:
-        return self.engine._plan.capturable and not self.engine._plan.data_dependent
-
     @fallible(False)
     def execute_async_v3(self, stream_handle: int) -> bool:
         self.engine._check_device()
@@ -268,6 +264,14 @@ class IExecutionContext(Part):
                 self._check_profile(name, array.ravel().tolist())
             self._resolved = state, _outputs(self.engine, self._input_shapes(), values)
         return self._resolved[1]
+
+
+class RtxContext(IExecutionContext):
+    """The same, with what only TensorRT-RTX has."""
+
+    @logged
+    def is_stream_capturable(self, stream: int) -> bool:
+        return self.engine._plan.capturable and not self.engine._plan.data_dependent
 
 
 def _outputs(

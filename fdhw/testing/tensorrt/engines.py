@@ -19,7 +19,7 @@ from fdhw.testing.tensorrt.basics import (
     logged,
 )
 from fdhw.testing.tensorrt.building import data_type_of, dims_of
-from fdhw.testing.tensorrt.contexts import SCRATCH_SIZE, IExecutionContext
+from fdhw.testing.tensorrt.contexts import SCRATCH_SIZE, IExecutionContext, RtxContext
 from fdhw.testing.tensorrt.plans import Plan
 
 
@@ -27,6 +27,7 @@ class Runtime(Part):
     """Loads the stub's own plans."""
 
     _version: str
+    _is_rtx: bool
 
     def __init__(self, logger: Any) -> None:
         self._logger = logger
@@ -53,11 +54,16 @@ class IRuntimeConfig:
     """How contexts are made."""
 
     def __init__(self) -> None:
-        self.dynamic_shapes_kernel_specialization_strategy: Any = None
         self._strategy = ExecutionContextAllocationStrategy.STATIC
 
     def set_execution_context_allocation_strategy(self, strategy: Any) -> None:
         self._strategy = strategy
+
+
+class RtxRuntimeConfig(IRuntimeConfig):
+    """The same, with what only TensorRT-RTX has."""
+
+    dynamic_shapes_kernel_specialization_strategy: Any = None
 
     def create_runtime_cache(self) -> IRuntimeCache:
         return IRuntimeCache()
@@ -71,7 +77,7 @@ class ICudaEngine(Part):
 
     def __init__(self, runtime: Runtime, plan: Plan) -> None:
         self._adopt(runtime)
-        self._plan = plan
+        self._plan, self._is_rtx = plan, runtime._is_rtx
         self._graph = graphs.graph_of(plan.onnx) if plan.onnx else None
         self._device = self._machine._current_device()
         self._inputs = {info.name: info for info in plan.signature.inputs}
@@ -139,14 +145,15 @@ class ICudaEngine(Part):
 
     @fallible(None)
     def create_runtime_config(self) -> IRuntimeConfig:
-        return IRuntimeConfig()
+        return RtxRuntimeConfig() if self._is_rtx else IRuntimeConfig()
 
     @fallible(None)
     def create_execution_context(
         self, strategy: Any = ExecutionContextAllocationStrategy.STATIC
     ) -> IExecutionContext:
         self._check_device()
-        return IExecutionContext(self, getattr(strategy, "_strategy", strategy))
+        kind = RtxContext if self._is_rtx else IExecutionContext
+        return kind(self, getattr(strategy, "_strategy", strategy))
 
     @fallible(None)
     def serialize(self) -> memoryview:

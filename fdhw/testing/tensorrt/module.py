@@ -56,9 +56,9 @@ def new_module(machine: basics.Machine, flavor: str) -> Any:
     module: Any = ModuleType(name)
     module.__version__ = version
     vars(module).update({kind.__name__: kind for kind in _SHARED})
+    bound = {"_machine": machine, "_version": version, "_is_rtx": flavor == "rtx"}
     for kind in (building.Builder, building.OnnxParser, engines.Runtime, IPluginRegistry):
-        bound = type(kind.__name__, (kind,), {"_machine": machine, "_version": version})
-        setattr(module, kind.__name__, bound)
+        setattr(module, kind.__name__, type(kind.__name__, (kind,), bound))
     enums: dict[str, Any] = {
         "BuilderFlag": {"10": "TF32 FP16", "11": "TF32", "rtx": "TF32 REQUIRE_USER_ALLOCATION"}[
             flavor
@@ -67,6 +67,8 @@ def new_module(machine: basics.Machine, flavor: str) -> Any:
     }
     vars(module).update({title: IntEnum(title, members) for title, members in enums.items()})
     if flavor == "rtx":
+        module.IExecutionContext = contexts.RtxContext
+        module.IRuntimeConfig = engines.RtxRuntimeConfig
         module.IRuntimeCache = engines.IRuntimeCache
         module.DynamicShapesKernelSpecializationStrategy = (
             basics.DynamicShapesKernelSpecializationStrategy

@@ -69,14 +69,14 @@ class TensorRTStub(CudaStub):
     def _check(self, status: int) -> None:
         if status:
             lib, ffi = self.library.lib, self.library.ffi
-            lib.cudaGetLastError()  # the real one has a CUDA runtime, and an error state, of its own
+            lib.cudaGetLastError()  # the real one has a CUDA error state of its own
             raise Refusal(f"Cuda Runtime ({ffi.string(lib.cudaGetErrorName(status)).decode()})")
 
 
 def stub_tensorrt(
     devices: int = 1, memory: int = 8 << 30, log: bool = True, *, flavor: str = "11"
 ) -> TensorRTStub:
-    """Return a stub of CUDA and of TensorRT ``"10"``, ``"11"`` or ``"rtx"``, for a ``with`` block.
+    """Stand in for CUDA and for TensorRT ``"10"``, ``"11"`` or ``"rtx"``, in a ``with`` block.
 
     It computes an ONNX model on the CPU, deferred on the stream, unless ``compute`` is set.
     """
