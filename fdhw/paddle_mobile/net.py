@@ -162,7 +162,7 @@ class Net(Resource):
             place = _place("output", self.outputs, name)
             if not self._predicted:
                 raise InputError(f"output {name!r} has no value until a prediction has succeeded")
-            return self._require_session().fetch(place, None)
+            return self._require_session().fetch(place)
 
     def close(self) -> None:
         """Wait for a call in progress, then free the model."""

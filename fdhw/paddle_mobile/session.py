@@ -12,11 +12,15 @@ import numpy as np
 
 from fdhw.errors import DriverError, InputError, OutOfMemoryError
 from fdhw.host import HostArray
+from fdhw.info import TensorInfo
 from fdhw.paddle_mobile.library import Library
 from fdhw.paddle_mobile.plan import Plan, Run
 from fdhw.shapes import Shape
 
 FLOAT32 = np.dtype(np.float32)
+
+# Its place, its name, its shape, and that shape as C takes it: the dims and the rank.
+_Tensor = tuple[int, bytes, Shape, Any, int]
 
 _NO_REASON = "the library gives no reason; from v2.6.0 on, a softmax over the last axis does this"
 
@@ -44,11 +48,9 @@ class Session:
         self._library, self._handle = library, handle
         self._lib, self._floats = library.lib, library.ffi.typeof("float[]")
         self._pointer = library.ffi.from_buffer
-        self._input_names = [info.name.encode() for info in plan.inputs]
-        self._output_names = [info.name.encode() for info in plan.outputs]
-        # Per tensor: its name, its dims as C takes them, and its rank.
-        self._feeds: list[tuple[bytes, Any, int]] = []
-        self._fetches: list[tuple[bytes, Any, int]] = []
+        self._feed, self._fetch = library.lib.pm_feed, library.lib.pm_fetch
+        self._feeds: list[_Tensor] = []
+        self._fetches: list[_Tensor] = []
         self._input_shapes: tuple[Shape, ...] = ()
         self._run = Run()
         self._interrupted = False
@@ -58,50 +60,72 @@ class Session:
         if (given := tuple(shapes)) != self._input_shapes:
             run = self.plan.run(given)
             self._input_shapes = ()
-            self._feeds = list(map(self._arguments, self._input_names, given))
-            self._fetches = list(map(self._arguments, self._output_names, run.output_shapes))
+            self._feeds = self._tensors(self.plan.inputs, given)
+            self._fetches = self._tensors(self.plan.outputs, run.output_shapes)
             self._run, self._input_shapes = run, given
         return self._run.output_shapes
 
     def predict(self, arrays: Sequence[HostArray]) -> None:
         """Feed one clean array per input, and run."""
-        self._begin(arrays)
-        for (name, dims, rank), array in zip(self._feeds, arrays, strict=True):
-            data = self._pointer(self._floats, array)
-            if status := self._lib.pm_feed(self._handle, name, data, dims, rank):
+        if self._interrupted or self._run.keeps_nan:
+            self._prepare(arrays)
+        self._interrupted = True
+        for place, name, _, dims, rank in self._feeds:
+            data = self._pointer(self._floats, arrays[place])
+            if status := self._feed(self._handle, name, data, dims, rank):
                 raise self._library.error("Feed", status)
-        self._predict(self._lib.pm_predict)
+        self._predict(self._lib.pm_predict, (self._handle,))
 
     def predict_tensor(self, array: HostArray) -> None:
-        self._begin([array])
-        self._predict(
-            self._lib.pm_predict_tensor, self._pointer(self._floats, array), *self._feeds[0][1:]
-        )
+        self._predict(self._lib.pm_predict_tensor, self._only_input(array))
 
     def predict_vector(self, array: HostArray) -> HostArray:
-        result = _allocate((math.prod(self._run.output_shapes[0]),))
-        source, target = self._pointer(self._floats, array), self._pointer(self._floats, result)
-        self._begin([array])
-        self._predict(self._lib.pm_predict_vector, source, *self._feeds[0][1:], target, result.size)
+        shape = (math.prod(self._run.output_shapes[0]),)
+        try:
+            result = np.empty(shape, FLOAT32)
+        except MemoryError:
+            raise _no_room(shape) from None
+        target = self._pointer(self._floats, result)
+        self._predict(self._lib.pm_predict_vector, (*self._only_input(array), target, result.size))
         if self._run.keeps_nan:
             self._check_result(result)
         return result
 
-    def fetch(self, place: int, out: HostArray | None) -> HostArray:
-        """Copy an output into ``out``, a clean array of its shape, or into a new array."""
-        if out is None:
-            out = _allocate(self._run.output_shapes[place])
-        name, dims, rank = self._fetches[place]
-        if status := self._lib.pm_fetch(
-            self._handle, name, self._pointer(self._floats, out), dims, rank
-        ):
-            raise self._library.error("Fetch", status, "the library returned no tensor")
-        if self._run.keeps_nan:
-            self._check_result(out)
-        return out
+    def fetch(self, place: int) -> HostArray:
+        """Return a copy of one output."""
+        return self.fetch_into({place: None}, self._fetches[place : place + 1])[0]
 
-    def _arguments(self, name: bytes, shape: Shape) -> tuple[bytes, Any, int]:
-        return name, self._library.ffi.new("int64_t[]", shape), len(shape)
+    def fetch_into(self, out: Any, tensors: Sequence[_Tensor] = ()) -> list[HostArray]:
+        """Copy each output to its place in ``out``: a clean array, or ``None`` for a new one."""
+        results = []
+        for place, name, shape, dims, rank in tensors or self._fetches:
+            result = out[place]
+            if result is None:
+                try:
+                    result = np.empty(shape, FLOAT32)
+                except MemoryError:
+                    raise _no_room(shape) from None
+            data = self._pointer(self._floats, result)
+            if status := self._fetch(self._handle, name, data, dims, rank):
+                raise self._library.error("Fetch", status, "the library returned no tensor")
+            if self._run.keeps_nan:
+                self._check_result(result)
+            results.append(result)
+        return results
+
+    def _tensors(self, infos: Sequence[TensorInfo], shapes: Sequence[Shape]) -> list[_Tensor]:
+        new = self._library.ffi.new
+        return [
+            (place, infos[place].name.encode(), shape, new("int64_t[]", shape), len(shape))
+            for place, shape in enumerate(shapes)
+        ]
+
+    def _only_input(self, array: HostArray) -> tuple[Any, ...]:
+        """Return the first arguments of a prediction that feeds its own input."""
+        self._prepare([array])
+        self._interrupted = True
+        *_, dims, rank = self._feeds[0]
+        return self._handle, self._pointer(self._floats, array), dims, rank
 
     def _check_result(self, result: HostArray) -> None:
         if np.isnan(result).any():
@@ -111,7 +135,7 @@ class Session:
                 "column can pick up from old memory and then keeps; load the model again",
             )
 
-    def _begin(self, arrays: Sequence[HostArray]) -> None:
+    def _prepare(self, arrays: Sequence[HostArray]) -> None:
         if self._run.keeps_nan:
             for info, array in zip(self.plan.inputs, arrays, strict=True):
                 if not np.isfinite(array).all():
@@ -120,28 +144,23 @@ class Session:
                         f"{self._run.keeps_nan} of one column would spread to later results"
                     )
         if self._interrupted:
-            array = arrays[0]
             # Feeding another shape first makes the library see a change, and start afresh.
+            array, name = arrays[0], self.plan.inputs[0].name.encode()
             flat = (array.size,) if array.ndim > 1 else (array.size, 1)
-            name, dims, rank = self._arguments(self._input_names[0], flat)
             data = self._pointer(self._floats, array)
-            if status := self._lib.pm_feed(self._handle, name, data, dims, rank):
+            if status := self._feed(self._handle, name, data, flat, len(flat)):
                 raise self._library.error("Feed", status)
-        self._interrupted = True
 
-    def _predict(self, function: Callable[..., int], *arguments: Any) -> None:
+    def _predict(self, function: Callable[..., int], arguments: tuple[Any, ...]) -> None:
         if self._run.uses_scratch:
             with _scratch_lock:
-                status = function(self._handle, *arguments)
+                status = function(*arguments)
         else:
-            status = function(self._handle, *arguments)
+            status = function(*arguments)
         if status:
             raise self._library.error("Predict", status, _NO_REASON)
         self._interrupted = False
 
 
-def _allocate(shape: Shape) -> HostArray:
-    try:
-        return np.empty(shape, FLOAT32)
-    except MemoryError:
-        raise OutOfMemoryError("malloc", detail=f"no room for a result of shape {shape}") from None
+def _no_room(shape: Shape) -> OutOfMemoryError:
+    return OutOfMemoryError("malloc", detail=f"no room for a result of shape {shape}")

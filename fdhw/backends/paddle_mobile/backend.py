@@ -104,7 +104,7 @@ class PaddleMobileBackend(Backend):
     def on_infer(self, inputs: Sequence[Any], out: Sequence[Any]) -> list[HostArray]:
         session = self._session
         session.predict(inputs)
-        return [session.fetch(place, target) for place, target in enumerate(out)]
+        return session.fetch_into(out)
 
     def on_clone(
         self, *, device: str | int | Device | None = None, threads: int | None = None
