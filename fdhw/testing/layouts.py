@@ -45,21 +45,44 @@ class _Subclass(np.ndarray[Any, Any]):
 
 
 class _Foreign:
-    """Another library's array, which offers only the named attributes."""
+    """Another library's array. Each subclass offers one protocol."""
 
-    def __init__(self, array: HostArray, *attributes: str) -> None:
+    def __init__(self, array: HostArray) -> None:
         self._array = array.copy()
-        self._attributes = attributes
-        if is_extended(array.dtype):  # which the other protocols cannot name
-            self._attributes = ("__array__",)
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self._attributes:
-            raise AttributeError(name)
-        return getattr(self._array, name)
 
     def __repr__(self) -> str:
-        return f"<{self._attributes[0]} of {self._array!r}>"
+        return f"{type(self).__name__}({self._array!r})"
+
+
+class _Convertible(_Foreign):
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+        return np.array(self._array, dtype) if copy else np.asarray(self._array, dtype)
+
+
+class _Interface(_Foreign):
+    @property
+    def __array_interface__(self) -> Any:
+        return self._array.__array_interface__
+
+
+class _DLPack(_Foreign):
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._array.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self._array.__dlpack_device__()
+
+
+def _as_interface(array: HostArray) -> _Foreign:
+    return _Convertible(array) if is_extended(array.dtype) else _Interface(array)
+
+
+def _as_dlpack(array: HostArray) -> _Foreign:
+    try:
+        array.copy().__dlpack__()
+    except (BufferError, TypeError):  # numpy exports no bfloat16 or fp8, and 1.24 no bool
+        return _Convertible(array)
+    return _DLPack(array)
 
 
 # Each gives a new numpy array that can be written to.
@@ -75,7 +98,7 @@ WRITABLE: dict[str, Callable[[HostArray], HostArray]] = {
 }
 LAYOUTS = {**WRITABLE, "read-only": _read_only}
 PROTOCOLS: dict[str, Callable[[HostArray], object]] = {
-    "DLPack": lambda array: _Foreign(array, "__dlpack__", "__dlpack_device__"),
-    "array interface": lambda array: _Foreign(array, "__array_interface__"),
-    "__array__": lambda array: _Foreign(array, "__array__"),
+    "DLPack": _as_dlpack,
+    "array interface": _as_interface,
+    "__array__": _Convertible,
 }
