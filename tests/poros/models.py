@@ -2,6 +2,7 @@
 
 import io
 import warnings
+import zipfile
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -132,6 +133,15 @@ def exported(module, *arrays, free_batch=False, **extra_files):
     with no_deprecation():
         program = torch.export.export(module.eval(), example, dynamic_shapes=free)
         torch.export.save(program, stream, extra_files=extra_files)
+    return stream.getvalue()
+
+
+def rezipped(data, **changes):
+    """Return a zip with some entries, named by their last part, passed through a function."""
+    stream = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(stream, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, changes.get(name.rpartition("/")[2], bytes)(old.read(name)))
     return stream.getvalue()
 
 

@@ -3,7 +3,9 @@ from functools import partial
 import pytest
 
 import fdhw
+from fdhw import testing
 from fdhw.testing.contract import BackendContract, Subject
+from tests.poros.stand_in import torch_on_stub
 
 
 def digits_subject(source, digits, *, stub=None, script=None, **options):
@@ -23,3 +25,33 @@ class TestOnTheCpu(BackendContract):
             "pending = model.enqueue(numpy.ones(3))"
         )
         return digits_subject(digits_script, digits, script=script, device="cpu")
+
+
+class TestOnTheTensorRTStub(BackendContract):
+    test_exits_cleanly_without_close = None
+
+    @pytest.fixture
+    def subject(self, digits_script, digits):
+        with testing.stub_tensorrt() as stub:
+            yield digits_subject(digits_script, digits, stub=stub, engine="tensorrt")
+
+
+class TestOnAStandInGpu(BackendContract):
+    test_exits_cleanly_without_close = None
+
+    @pytest.fixture
+    def subject(self, digits_script, digits):
+        with torch_on_stub() as stub:
+            yield digits_subject(digits_script, digits, stub=stub, engine="torch", device=0)
+
+
+@pytest.mark.gpu
+class TestOnAGpu(BackendContract):
+    @pytest.fixture(params=["torch", None])
+    def subject(self, request, digits_script, digits):
+        script = (
+            "import fdhw, numpy, torch; x = numpy.ones(3); "
+            "model = fdhw.load(torch.nn.ReLU(), prewarm=[(x,)]); pending = model.enqueue(x)"
+        )
+        options = {"device": 0, "engine": request.param, "unconst_ops_threshold": 0}
+        return digits_subject(digits_script, digits, script=script, **options)

@@ -5,7 +5,6 @@ import io
 import json
 import pickle
 import sys
-import zipfile
 from unittest.mock import Mock
 
 import numpy as np
@@ -18,21 +17,12 @@ from torch import nn
 import fdhw
 from fdhw import InputError, ModelError, TensorInfo
 from tests.poros import models
-from tests.poros.models import X, exported, load, only, ramp, scripted
+from tests.poros.models import X, exported, load, only, ramp, rezipped, scripted
 from tests.support import DATA, run_python
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 SAMPLE = DATA / "poros" / "digits-v1.poros"
-
-
-def rezipped(data, **changes):
-    """Return a zip with some entries, named by their last part, passed through a function."""
-    stream = io.BytesIO()
-    with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(stream, "w") as new:
-        for name in old.namelist():
-            new.writestr(name, changes.get(name.rpartition("/")[2], bytes)(old.read(name)))
-    return stream.getvalue()
 
 
 def test_the_stored_sample_of_version_1_opens(digits):

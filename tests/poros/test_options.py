@@ -1,6 +1,7 @@
 """Each option's effect on the torch engine, and the variants that the tuner chooses from."""
 
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -17,8 +18,11 @@ from fdhw.backends.poros.prewarm import read_prewarm
 from fdhw.backends.poros.program import NotPossibleError, Variant
 from tests.poros import models
 from tests.poros.models import X, exported, load, only, ramp, scripted, traced
+from tests.poros.stand_in import Around
 
 pytestmark = pytest.mark.filterwarnings("error")
+
+EQUAL = torch.ops.aten.equal.default
 
 
 @pytest.mark.parametrize(
@@ -166,12 +170,12 @@ def tuner_for(source, *arrays):
 @pytest.mark.parametrize("last_wins", [False, True])
 def test_channels_last_is_used_where_it_wins(last_wins, monkeypatch):
     monkeypatch.setattr(tuning, "_seconds", lambda step: step())
-    x = ramp(2, 3, 5, 5)
+    x = ramp(2, 3, 64, 64) / 10_000
     with quietly():
         tuner = tuner_for(Convolves(), x)
         best = tuner.best(lambda each, _: lambda: 2 - (each.variant.channels_last == last_wins))
     assert best.variant == Variant(frozen=True, channels_last=last_wins)
-    weight = best._call.graph.findNode("aten::conv2d").inputsAt(1).toIValue()
+    weight = best.call.graph.findNode("aten::conv2d").inputsAt(1).toIValue()
     assert weight.is_contiguous(memory_format=torch.channels_last) == last_wins
     np.testing.assert_allclose(best.on_host([x])[0], tuner.reference.sets[0][0], 1e-4, 1e-4)
 
@@ -182,13 +186,34 @@ def test_channels_last_is_not_tried_where_strides_matter():
         program.build(CPU, Variant(frozen=True, channels_last=True))
 
 
+def test_every_variant_of_a_residual_network_builds_and_agrees():
+    from torchvision.models.resnet import BasicBlock
+
+    torch.manual_seed(0)
+    network = nn.Sequential(
+        nn.Conv2d(3, 4, 3, stride=2, bias=False),
+        BasicBlock(4, 4),
+        nn.Conv2d(4, 4, (1, 3), padding="same"),
+        nn.Conv2d(4, 4, 3, groups=2, dilation=2, padding=2),
+        nn.ConvTranspose2d(4, 2, 2),
+    )
+    x = ramp(1, 3, 9, 9) / 100
+    for source in (scripted(network.eval()), traced(network, x)):
+        with quietly():
+            tuner = replace(tuner_for(source, x), fp16=True)
+            for variant in (Variant(True, "half", True), Variant(True, direct_kernels=True)):
+                forward = tuner.checked(variant)
+                assert forward.module.is_pure and not forward.module.needs_own_inputs
+                assert not forward.call.graph.findAllNodes("aten::batch_norm")
+
+
 class Scattered(nn.Module):
     """Tensors in every place that TorchScript keeps them, and a device that tracing records."""
 
     def __init__(self):
         super().__init__()
-        self.dense = nn.Linear(3, 3)
-        self.plain = torch.ones(3)
+        self.dense = nn.Linear(3, 3, bias=False)
+        self.plain = torch.ones(1, 3)
         self.listed = [torch.ones(3), torch.ones(3)]
 
     def forward(self, x):
@@ -207,7 +232,9 @@ def test_all_of_a_module_moves_to_its_device(store, frozen):
     meta = torch.device("meta")  # like a GPU, it refuses to mix with the CPU
     with quietly():
         module = load_program(fdhw.Source(store(Scattered()))).build(meta, Variant(frozen))
-        result = module.instantiate()(torch.empty(2, 3, device=meta))
+        # TorchScript's optimiser compares constants, and these have no values.
+        with Around(lambda op, args, kwargs: op is not EQUAL and op(*args, **kwargs)):
+            result = module.instantiate()(torch.empty(2, 3, device=meta))
     assert (result.device, result.shape) == (meta, (2, 3))
 
 

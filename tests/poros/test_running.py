@@ -68,7 +68,7 @@ def test_learns_from_the_first_call_that_works():
 
 def test_the_first_call_is_already_optimised():
     with load(scripted(nn.Linear(3, 4)), prewarm=[(X,)]) as model:
-        state = model._runner._forward._call.owner._get_method("forward").graph
+        state = model._runner._forward.call.graph
         assert not state.findAllNodes("prim::GetAttr")  # frozen
         model.infer(X)
         with models.no_deprecation():
@@ -334,6 +334,22 @@ def test_a_raised_exception_and_a_full_memory_are_reported():
             model.infer(-X)
         with pytest.raises(fdhw.OutOfMemoryError):
             model.infer(X * 2**55)
+
+
+def test_the_shortcut_serves_prewarmed_shapes_and_declines_the_rest(digits_script, digits):
+    x = digits["image"][:1].copy()
+    with load(digits_script, prewarm=[(x,), (digits["image"][:2],)]) as model:
+        run = model._shortcut.run
+        kernels = [
+            call.graph.findNode("aten::conv2d") for call, _ in model._shortcut._routes.values()
+        ]
+        assert kernels[0] is None  # the small one has direct kernels
+        full = model.infer(x, out=np.empty((1, 10), np.float32))
+        for given in (x, [x], {"image": x}):
+            np.testing.assert_equal(run(given), full)
+        assert not np.shares_memory(only(run(x)), only(run(x)))
+        odd = x.astype(">f4"), x.transpose(0, 1, 3, 2), digits["image"][:3], {"x": x}, [x, x]
+        assert [run(given) for given in odd] == [None] * len(odd)
 
 
 def test_warning_filters_are_left_alone(digits_script, digits):

@@ -20,6 +20,7 @@ from fdhw.backends.poros.signature import Signature, required_signature, signatu
 from fdhw.device import Device
 from fdhw.errors import ModelError, UnavailableError
 from fdhw.formats import poros, torch_archive
+from fdhw.host import HostArray
 from fdhw.info import ModelInfo, TensorInfo
 from fdhw.options import flag
 from fdhw.shapes import Shape, covering
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
     from fdhw.backends.poros.compiler import Compiled, Job
+    from fdhw.backends.poros.shortcut import Shortcut
 
 
 class PorosBackend(Backend):
@@ -42,6 +44,11 @@ class PorosBackend(Backend):
     """
 
     name = "poros"
+
+    _runner: Any  # None until there is data to compile for
+    _shortcut: Shortcut | None
+    _seen_inputs: tuple[TensorInfo, ...]
+    _seen_outputs: tuple[TensorInfo, ...]
 
     def __init__(
         self,
@@ -92,6 +99,17 @@ class PorosBackend(Backend):
         """What the model gives. A size becomes -1 once it has been seen to vary."""
         return self._seen_outputs
 
+    def infer(self, inputs: Any, *, out: Any = None) -> dict[str, HostArray]:
+        """Run the model and return its outputs. See ``Backend.infer``."""
+        shortcut = self._shortcut
+        if shortcut is not None and out is None and not self._closed:
+            results = shortcut.run(inputs)
+            if results is not None:
+                return results
+        return super().infer(inputs, out=out)
+
+    __call__ = infer
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the compiled model, and its prewarm data, to a ``.poros`` file."""
         from fdhw.backends.poros.saving import save_job
@@ -117,7 +135,7 @@ class PorosBackend(Backend):
     def describe(cls, source: Source) -> ModelInfo:
         if source.path is None and source.data is None:
             raise ModelError(f"{source} is not a file; load it to see its inputs and outputs")
-        return (poros if poros.recognizes(source) else torch_archive).describe(source)
+        return (poros.describe if poros.recognizes(source) else torch_archive.describe)(source)
 
     def on_shapes(self, shapes: Sequence[Shape]) -> None:
         if self._compiled.job.is_learned:
@@ -150,6 +168,7 @@ class PorosBackend(Backend):
 
     def on_close(self) -> None:
         runner, self._runner = self._runner, None
+        self._shortcut = None
         del self._compiled  # and with it the weights
         if runner is not None:
             runner.close()
@@ -180,7 +199,8 @@ class PorosBackend(Backend):
         """Switch to ``compiled``, and return the inputs and outputs that calls are held to."""
         job, known = compiled.job, compiled.job.program.inputs
         self._compiled = compiled
-        self._runner: Any = compiled.runner
+        self._runner = compiled.runner
+        self._shortcut = compiled.shortcut
         self._last_results: list[Any] = []
         inputs: Sequence[TensorInfo] = ()
         if job.prewarm is None:

@@ -17,6 +17,7 @@ from fdhw.backends.poros.prewarm import Prewarm, covering_infos
 from fdhw.backends.poros.program import NotPossibleError, Program, Variant
 from fdhw.backends.poros.runner import CpuRunner, Runner
 from fdhw.backends.poros.settings import Options, Plan, check_fits_int32
+from fdhw.backends.poros.shortcut import Shortcut, find_shortcut
 from fdhw.backends.poros.tuning import Tuner
 from fdhw.device import Device
 from fdhw.errors import InputError, ModelError, UnavailableError
@@ -51,6 +52,7 @@ class Compiled:
     plan: Plan
     runner: Runner | None = None
     outputs: tuple[TensorInfo, ...] = ()
+    shortcut: Shortcut | None = None
 
 
 def compile_job(job: Job, choice: Any, stream: Any, leases: ExitStack) -> Compiled:
@@ -86,6 +88,7 @@ def compile_job(job: Job, choice: Any, stream: Any, leases: ExitStack) -> Compil
                     "build of torch, or pass device='cpu'"
                 )
             reason = f"{reason}; {problem}, so it runs on the CPU"
+            logger.warning("%s", reason)
             device = leases.enter_context(placement.leased("cpu"))
         plan = Plan("torch", str(reason))
         if job.prewarm is None:
@@ -156,9 +159,12 @@ def _on_torch(
     where = placement.torch_device(device)
     tuner = Tuner(job.program, prewarm, reference, where, options.fp16, options.tf32)
     runner: Runner
+    shortcut = None
     if device.kind == "cpu":
         forward = tuner.best(None if job.is_learned else partial, known)
         runner = CpuRunner(forward)
+        if not options.long_to_int:
+            shortcut = find_shortcut(tuner, forward)
     else:
         from fdhw.backends.poros.gpu import tuned_runner
 
@@ -166,4 +172,4 @@ def _on_torch(
         runner, forward = tuned_runner(tuner, gpu, stream, known, race=not job.is_learned)
     logger.info("running on torch (%s) on %s: %s", forward.variant, device, plan.reason)
     job = replace(job, variants={**job.variants, device.kind: forward.variant})
-    return Compiled(job, device, plan, runner, _outputs(reference))
+    return Compiled(job, device, plan, runner, _outputs(reference), shortcut)

@@ -40,8 +40,8 @@ class Forward:
         self.layout = layout
         # The original's, where lower precision would otherwise change them.
         self.output_dtypes: Sequence[Any] = ()
-        self._call = module.instantiate()
-        self._is_direct = (
+        self.call = module.instantiate()
+        self.is_direct = (
             variant.precision == "full" and signature.is_flat and not module.needs_own_inputs
         )
 
@@ -55,8 +55,8 @@ class Forward:
         had_grad = torch.is_grad_enabled()
         torch._C._set_grad_enabled(False)  # what no_grad does, in a fifth of the time
         try:
-            if self._is_direct:
-                return self.layout.flatten(self._call(*tensors))
+            if self.is_direct:
+                return self.layout.flatten(self.call(*tensors))
             return self._adapted(tensors)
         except Exception as error:
             raise _failure(error, self.signature, tensors) from error
@@ -76,9 +76,9 @@ class Forward:
                 torch.autocast(self.device.type, torch.float16, cache_enabled=False),
                 torch.jit.optimized_execution(False),
             ):
-                results = self.layout.flatten(self._call(*args, **kwargs))
+                results = self.layout.flatten(self.call(*args, **kwargs))
         else:
-            results = self.layout.flatten(self._call(*args, **kwargs))
+            results = self.layout.flatten(self.call(*args, **kwargs))
         if precision == "full":
             return results
         return [

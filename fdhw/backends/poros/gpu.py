@@ -117,12 +117,7 @@ class GpuRunner(Runner):
             outputs = [self._gpu.result(tensor) for tensor in self._run(tensors)]
             if is_due:
                 self.graphs.capture(shapes, tensors)
-        # An out= array may be one of the inputs, and is filled while other outputs still wait.
-        lent = {array.ptr for array in inputs if isinstance(array, DeviceArray)}
-        return [
-            self._gpu.result(each.clone()) if each.untyped_storage().data_ptr() in lent else each
-            for each in outputs
-        ]
+        return outputs
 
     def _run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         try:

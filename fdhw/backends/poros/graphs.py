@@ -88,10 +88,10 @@ class Graphs:
         def work() -> list[Tensor]:
             return [self._gpu.result(tensor) for tensor in self._forward(inputs)]
 
+        for _ in range(WARM_RUNS):  # TorchScript's optimiser reads constants, and compiles kernels
+            results = work()
         if obstacle := obstacle_to_capture(lambda: self._forward(inputs), self._gpu.device):
             raise NotPossibleError(obstacle)
-        for _ in range(WARM_RUNS):  # TorchScript may compile kernels for a new shape
-            results = work()
         if not _launches_anything(results, inputs):
             raise NotPossibleError("the module computes nothing")
         expected = [view_in_numpy(tensor.cpu()).copy() for tensor in results]

@@ -22,6 +22,8 @@ class Variant:
     # "half" converts the weights once; "autocast" leaves torch to convert at each operator.
     precision: Literal["full", "half", "autocast"] = "full"
     channels_last: bool = False
+    # Convolutions name the CPU kernel for small inputs, instead of choosing one at each call.
+    direct_kernels: bool = False
 
     def __str__(self) -> str:
         traits = {
@@ -29,6 +31,7 @@ class Variant:
             "fp16": self.precision == "half",
             "fp16 by autocast": self.precision == "autocast",
             "channels-last": self.channels_last,
+            "direct kernels": self.direct_kernels,
         }
         return ", ".join(name for name, present in traits.items() if present) or "unchanged"
 
@@ -45,6 +48,8 @@ class Module:
     keeps_outputs: bool = True
     # A run depends on its inputs alone, and is nothing but torch operators.
     is_pure: bool = False
+    # Its one output is always memory that the run itself allocated.
+    returns_new_tensor: bool = False
 
 
 class NotPossibleError(Exception):

@@ -24,7 +24,7 @@ class Layout:
         paths = [path for path, _ in _walk(result, ())]
         self.names = [_name(path) for path in paths]
         self.accessors = ["".join(code for _, code in path) for path in paths]
-        self._is_bare = paths == [()]
+        self.is_bare = paths == [()]
         self._paths = paths
         if not paths:
             raise ModelError("the model returns no tensor")
@@ -33,7 +33,7 @@ class Layout:
 
     def flatten(self, result: Any) -> list[Tensor]:
         """Return the tensors of ``result`` in the order of ``names``."""
-        if self._is_bare and type(result) is torch.Tensor:
+        if self.is_bare and type(result) is torch.Tensor:
             return [result]
         found = dict(_walk(result, ()))
         if len(found) != len(self._paths) or any(path not in found for path in self._paths):

@@ -53,6 +53,8 @@ class ScriptProgram(Program):
         graph = module.graph
         if variant.channels_last:
             script_graph.use_channels_last(graph)
+        if variant.direct_kernels:
+            script_graph.use_direct_kernels(graph)
         if variant.precision == "half":
             script_graph.ask_for_half(graph)
         _place(module, partial(_moved, device=device, half=variant.precision == "half"))
@@ -62,6 +64,7 @@ class ScriptProgram(Program):
             needs_own_inputs=not is_pure or script_graph.writes_to_inputs(graph),
             keeps_outputs=False,
             is_pure=is_pure,
+            returns_new_tensor=script_graph.returns_new_tensor(graph),
         )
 
     def count_operators(self) -> int:

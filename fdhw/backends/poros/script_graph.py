@@ -17,6 +17,7 @@ _READS_VALUES = {
     *("Bool", "Int", "Float", "IntImplicit", "FloatImplicit", "ScalarImplicit"),
     *("item", "tolist", "equal", "allclose", "is_nonzero"),
 }
+_ALLOCATES = {"softmax", "log_softmax", "sigmoid", "tanh", "linear", "addmm", "conv2d", "argmax"}
 _FLOAT32, _FLOAT16 = 6, 5  # how a graph numbers them
 
 
@@ -30,7 +31,7 @@ def nodes(block: Any) -> Iterator[Any]:
 
 def replace_constants(graph: Any, change: Callable[[Any], Any]) -> None:
     """Replace each tensor, tensor container and device with what ``change`` makes of it."""
-    for node in nodes(graph):
+    for node in list(nodes(graph)):
         if node.kind() != "prim::Constant" or not node.hasAttribute("value"):
             continue
         value = node.output()
@@ -67,13 +68,38 @@ def use_channels_last(graph: Any) -> None:
         if not is_reshape or aliases.has_writers(node.output()):
             raise NotPossibleError(f"{node.kind()} depends on the memory layout")
     for node in strided:  # a view that is only read may as well be a copy
-        reshape = graph.create("aten::reshape", list(node.inputs())).insertBefore(node)
-        node.output().replaceAllUsesWith(reshape.output())
-        node.destroy()
+        _replace(graph, node, "aten::reshape", list(node.inputs()))
     for node in convolutions:
         weight = node.inputsAt(1).toIValue().contiguous(memory_format=torch.channels_last)
         node.replaceInput(1, _constant(graph, weight, node))
     torch._C._jit_pass_dce(graph)
+
+
+def use_direct_kernels(graph: Any) -> None:
+    """Call the kernel that torch picks for a small convolution on the CPU, without the picking."""
+    replaced = False
+    for node in [node for node in nodes(graph) if node.kind() in _CONVOLUTIONS]:
+        names = [each.name for each in torch._C.parse_schema(node.schema()).arguments]
+        values = dict(zip(names, node.inputs(), strict=True))
+        known = {name: value.toIValue() for name, value in values.items()}
+        is_plain = known["dilation"] == [1, 1] and known["groups"] == 1
+        is_forward = node.kind() == "aten::conv2d" or known.get("transposed") is False
+        has_pairs = all(
+            type(known[n]) is list and len(known[n]) == 2 for n in ("stride", "padding")
+        )
+        if is_plain and is_forward and has_pairs and _is_image_weight(known["weight"]):
+            values["size"] = _constant(graph, list(known["weight"].shape[2:]), node)
+            order = "input", "weight", "size", "bias", "stride", "padding"
+            _replace(graph, node, "aten::_slow_conv2d_forward", [values[name] for name in order])
+            replaced = True
+    if not replaced:
+        raise NotPossibleError("there is no plain 2-D convolution")
+
+
+def returns_new_tensor(graph: Any) -> bool:
+    """Tell whether a frozen graph's result comes straight from an operator that allocates it."""
+    last = next(graph.outputs()).node()
+    return last.kind().removeprefix("aten::") in _ALLOCATES
 
 
 def is_opaque(graph: Any) -> bool:
@@ -115,6 +141,11 @@ def _operator(node: Any) -> str:
 
 def _is_image_weight(weight: Tensor) -> bool:
     return isinstance(weight, torch.Tensor) and weight.dim() == 4
+
+
+def _replace(graph: Any, node: Any, kind: str, inputs: list[Any]) -> None:
+    node.output().replaceAllUsesWith(graph.create(kind, inputs).insertBefore(node).output())
+    node.destroy()
 
 
 def _constant(graph: Any, value: Any, before: Any) -> Any:

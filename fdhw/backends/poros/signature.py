@@ -151,7 +151,7 @@ def _form_of(value: Any, declared: Form, leaves: list[Any]) -> Form:
     if isinstance(value, Mapping):
         if not all(isinstance(key, str) for key in value):
             raise InputError(f"a dict in prewarm data needs string keys, not {list(value)}")
-        known = inner if kind == "dict" else {}
+        known: Any = inner if kind == "dict" else {}
         keys = known if known.keys() == value.keys() else value
         return ["dict", {key: _form_of(value[key], known.get(key), leaves) for key in keys}]
     if isinstance(value, list | tuple):

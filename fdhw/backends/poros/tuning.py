@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,8 +22,8 @@ WARM_RUNS = 3
 _RACE_ROUNDS = 5
 _RACE_SECONDS = 5.0
 _CLEAR_WIN = 0.97
-# On a CPU, so short a run never repays the change of layout.
-_LEAST_CPU_SECONDS = 2e-3
+# On a CPU, an input of fewer elements does not repay a change of layout.
+_LEAST_CPU_ELEMENTS = 20_000
 
 # Given a forward and its inputs, returns a function that runs it as it will be run, and waits.
 Stepper = Callable[[Forward, list[Any]], Callable[[], object]]
@@ -42,7 +42,7 @@ class Tuner:
 
     def best(self, stepper: Stepper | None, known: Variant | None = None) -> Forward:
         """Return a warm forward. ``known`` won earlier; with no ``stepper``, nothing is timed."""
-        chosen = None if known is None else self._checked(known)
+        chosen = None if known is None else self.checked(known)
         if chosen is None:
             chosen = self._first_correct()
             if stepper is not None:
@@ -55,7 +55,7 @@ class Tuner:
     def _first_correct(self) -> Forward:
         *faster, surest = self.program.variants(self.fp16)
         for variant in faster:
-            if forward := self._checked(variant):
+            if forward := self.checked(variant):
                 return forward
         # Unchecked, since a model that draws random numbers agrees with nothing.
         with reporting(f"the model cannot be put on {self.device}"):
@@ -68,7 +68,8 @@ class Tuner:
         forward.output_dtypes = torch_dtypes(self.reference.sets[0])
         return forward
 
-    def _checked(self, variant: Variant) -> Forward | None:
+    def checked(self, variant: Variant) -> Forward | None:
+        """Return ``variant`` if it can be built, and agrees with the original."""
         try:
             forward = self._build(variant)
             sets = [forward.on_host(arrays) for arrays in self.prewarm.sets]
@@ -83,18 +84,22 @@ class Tuner:
     def _faster_layout(self, plain: Forward, stepper: Stepper) -> Forward:
         largest = max(self.prewarm.sets, key=lambda arrays: sum(each.size for each in arrays))
         tensors = [to_torch(array).to(self.device) for array in largest]
-        if self.device.type == "cpu" and _seconds(stepper(plain, tensors)) < _LEAST_CPU_SECONDS:
+        if self.device.type == "cpu" and sum(each.size for each in largest) < _LEAST_CPU_ELEMENTS:
             return plain
-        rival = self._checked(replace(plain.variant, channels_last=True))
+        rival = self.checked(replace(plain.variant, channels_last=True))
         if rival is None:
             return plain
-        steps = stepper(plain, tensors), stepper(rival, tensors)
-        deadline = time.perf_counter() + _RACE_SECONDS
-        rounds: list[list[float]] = []
-        while len(rounds) < _RACE_ROUNDS and (not rounds or time.perf_counter() < deadline):
-            rounds.append([_seconds(step) for step in steps])
-        plain_seconds, rival_seconds = map(min, zip(*rounds, strict=True))
+        plain_seconds, rival_seconds = _race([stepper(plain, tensors), stepper(rival, tensors)])
         return rival if rival_seconds < plain_seconds * _CLEAR_WIN else plain
+
+
+def _race(steps: Sequence[Callable[[], object]]) -> list[float]:
+    """Return the best time of each step. They take turns, so that drift reaches all alike."""
+    deadline = time.perf_counter() + _RACE_SECONDS
+    rounds: list[list[float]] = []
+    while len(rounds) < _RACE_ROUNDS and (not rounds or time.perf_counter() < deadline):
+        rounds.append([_seconds(step) for step in steps])
+    return [min(times) for times in zip(*rounds, strict=True)]
 
 
 def _seconds(step: Callable[[], object]) -> float:

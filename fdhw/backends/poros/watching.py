@@ -1,8 +1,4 @@
-"""Find out, by watching one run, whether a recording of it would be right for other data.
-
-A graph replays kernels and nothing else. So it is right if the host never looks at the device's
-data, since branches, loops and sizes then depend on the input shapes alone.
-"""
+"""Learn about a module by watching the operators of one run."""
 
 from __future__ import annotations
 
@@ -16,48 +12,70 @@ from torch.utils._python_dispatch import TorchDispatchMode
 # Whether these look at the data depends on the type of their indices.
 _INDEXING = {"aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_"}
 _READS_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_CONVOLUTIONS = {"aten::convolution", "aten::_convolution"}
 
 
 def obstacle_to_capture(work: Callable[[], object], device: Any) -> str | None:
-    """Run ``work``, and return why it cannot be a CUDA graph on ``device``, if it cannot."""
-    watcher = _Watcher(device)
-    with watcher:
+    """Run ``work``, and return why it cannot be a CUDA graph on ``device``, if it cannot.
+
+    A graph replays kernels and nothing else. So it is right if the host never looks at the
+    device's data, since branches, loops and sizes then depend on the input shapes alone.
+    """
+    obstacles = []
+
+    def note(op: Any, args: Any, kwargs: Any, result: Any) -> None:
+        if problem := _problem(op, args, pytree.tree_leaves((args, kwargs, result)), device):
+            obstacles.append(f"{op._schema.name} {problem}")
+
+    with Watcher(note):
         work()
-    return watcher.obstacle
+    return next(iter(obstacles), None)
 
 
-class _Watcher(TorchDispatchMode):  # type: ignore[misc]
-    """Sees each operator that this thread runs, those of TorchScript's interpreter included."""
+def picks_direct_kernels(work: Callable[[], object]) -> bool:
+    """Run ``work``, and tell whether it convolves, each time with the CPU's plainest kernel."""
+    picks = set()
 
-    def __init__(self, device: Any) -> None:
+    def note(op: Any, args: Any, kwargs: Any, result: Any) -> None:
+        if op._schema.name in _CONVOLUTIONS:
+            picks.add(torch._C._select_conv_backend(*args[:9]))
+
+    with Watcher(note):
+        work()
+    return picks == {torch._C._ConvBackend.Slow2d}
+
+
+class Watcher(TorchDispatchMode):  # type: ignore[misc]
+    """Reports each operator that this thread runs, those of TorchScript's interpreter included."""
+
+    def __init__(self, note: Callable[[Any, Any, Any, Any], None]) -> None:
         super().__init__()
-        self.obstacle: str | None = None
-        self._device = device
+        self._note = note
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # which would take seconds to import
+        return False  # skipping it would import it, which takes seconds
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
-        if self.obstacle is None and (problem := self._problem(op, args, (args, kwargs, result))):
-            self.obstacle = f"{op._schema.name} {problem}"
+        self._note(op, args, kwargs or {}, result)
         return result
 
-    def _problem(self, op: Any, args: Any, everything: Any) -> str | None:
-        tensors = [each for each in pytree.tree_leaves(everything) if torch.is_tensor(each)]
-        on_host = [each for each in tensors if each.device != self._device]
-        name = op._schema.name
-        if op.namespace != "aten":
-            return "is not one of torch's own operators"
-        if len(on_host) == len(tensors):
-            is_random = torch.Tag.nondeterministic_seeded in op.tags
-            return "draws random numbers on the host" if is_random else None
-        if any(each.dim() or "copy" in name for each in on_host):  # a scalar is just an argument
-            return "moves data between the host and the device"
-        if name in _INDEXING:
-            masks = (each for each in args[1] if each is not None)
-            reads = any(each.dtype in (torch.bool, torch.uint8) for each in masks)
-        else:
-            reads = not _READS_DATA.isdisjoint(op.tags)
-        return "makes the host depend on the data" if reads else None
+
+def _problem(op: Any, args: Any, values: list[Any], device: Any) -> str | None:
+    tensors = [each for each in values if torch.is_tensor(each)]
+    on_host = [each for each in tensors if each.device != device]
+    name = op._schema.name
+    if op.namespace != "aten":
+        return "is not one of torch's own operators"
+    if len(on_host) == len(tensors):
+        is_random = torch.Tag.nondeterministic_seeded in op.tags
+        return "draws random numbers on the host" if is_random else None
+    if any(each.dim() or "copy" in name for each in on_host):  # a scalar is just an argument
+        return "moves data between the host and the device"
+    if name in _INDEXING:
+        masks = (each for each in args[1] if each is not None)
+        reads = any(each.dtype in (torch.bool, torch.uint8) for each in masks)
+    else:
+        reads = not _READS_DATA.isdisjoint(op.tags)
+    return "makes the host depend on the data" if reads else None

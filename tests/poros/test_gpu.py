@@ -1,0 +1,256 @@
+"""The torch engine on a GPU: always on a stand-in, and on a real one under the ``gpu`` marker."""
+
+from functools import partial
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import fdhw
+from fdhw import ModelError, testing
+from fdhw.backends.poros import graphs
+from fdhw.backends.poros.guest import quietly
+from fdhw.backends.poros.watching import obstacle_to_capture
+from tests.poros import models
+from tests.poros.models import X, exported, only, ramp, scripted
+from tests.poros.stand_in import StandInCuda, torch_on_stub
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+@pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
+def load(request):
+    opener = partial(fdhw.load, device=0, engine="torch")
+    if request.param == "real":
+        yield opener
+    else:
+        with torch_on_stub():
+            yield opener
+
+
+def captured(model):
+    return list(model._runner.graphs._replays)
+
+
+def test_digits_has_a_graph_for_each_prewarmed_or_repeated_shape(load, digits_script, digits):
+    images = digits["image"]
+    with load(digits_script, prewarm=[(images[:1],), (images[:4],)]) as model:
+        assert (model.plan.engine, model.device.kind) == ("torch", "cuda")
+        assert captured(model) == [((1, 1, 8, 8),), ((4, 1, 8, 8),)]
+        for graph_count in (2, 3, 3):
+            probs = only(model.infer(images))
+            assert (probs.argmax(1) == digits["label"]).sum() == 354
+            assert len(captured(model)) == graph_count
+        np.testing.assert_allclose(only(model.infer(images[5:9])), digits["probs"][5:9], atol=1e-5)
+
+
+def test_the_graphs_are_bounded_and_a_rare_shape_displaces_none(load, monkeypatch):
+    monkeypatch.setattr(graphs, "MOST_GRAPHS", 2)
+    with load(nn.ReLU()) as model:
+        for size in [1, 2, 3] * 3 + [1]:
+            np.testing.assert_array_equal(only(model.infer(ramp(size))), ramp(size))
+        assert captured(model) == [((2,),), ((1,),)]
+        for _ in range(graphs.CALLS_TO_DISPLACE):
+            model.infer(ramp(3))
+        assert captured(model) == [((1,),), ((3,),)]
+
+
+@pytest.mark.parametrize("source", [models.Branching, models.Untraceable])
+def test_branches_follow_the_data(load, source):
+    with load(source(), prewarm=[(X,)]) as model:
+        for x in (X, -X, -X, -X, X):
+            np.testing.assert_array_equal(only(model.infer(x)), models.branching(x))
+        assert not captured(model)
+
+
+def test_sizes_follow_the_data(load):
+    with load(models.Positives(), prewarm=[(X,)]) as model:
+        assert [only(model.infer(X - n)).size for n in (0, 2, 2, 6)] == [6, 4, 4, 0]
+
+
+def test_a_branch_on_shapes_is_captured(load):
+    class ByShape(nn.Module):
+        def forward(self, x):
+            return x * 2 if x.size(0) > 1 else x * 3
+
+    with load(ByShape(), prewarm=[(X,), (X[:1],)]) as model:
+        assert len(captured(model)) == 2
+        assert [only(model.infer(x))[0, 0] for x in (-X, -X[:1])] == [-2, -3]
+
+
+def test_state_is_not_advanced_by_prewarming(load):
+    with load(models.Counter(), prewarm=[(X,)]) as model:
+        assert [only(model.infer(X))[0, 0] for _ in range(4)] == [2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("store", [scripted, lambda module: exported(module, X)])
+def test_an_in_place_model_leaves_device_inputs_alone(load, store):
+    with load(store(models.InPlace()), prewarm=[(X,)]) as model:
+        x = model.device.upload(X * 2)
+        for _ in range(3):
+            np.testing.assert_array_equal(only(model.infer(x)), X * 2 + 1)
+        np.testing.assert_array_equal(x.numpy(), X * 2)
+
+
+def test_an_output_may_replace_an_input_that_another_output_shows(load):
+    class Both(nn.Module):
+        def forward(self, x):
+            return x + 1, x
+
+    with load(Both(), prewarm=[(ramp(1),), (ramp(2),)]) as model:
+        for _ in range(3):  # bound with no copy, then while it is captured, then replayed
+            x = model.device.upload(ramp(5))
+            results = model.enqueue(x, out={"output_0": x})
+            assert [each.numpy()[0] for each in results.values()] == [2, 1]
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.bool_, np.int64, np.complex64])
+def test_strided_outputs_of_any_dtype(load, dtype):
+    class Turn(nn.Module):
+        def forward(self, x):
+            return x.t()
+
+    x = (X % 2).astype(dtype)
+    with load(Turn(), prewarm=[(x,), (x[:1],)]) as model:
+        for given in (x, model.device.upload(x), x[:0]):
+            assert only(model.infer(given)).tobytes() == np.asarray(given).T.tobytes()
+
+
+def test_fp16_and_a_clone_on_a_borrowed_stream(load, digits_script, digits):
+    x, right = digits["image"][:4], digits["probs"][:4]
+    with (
+        load(digits_script, prewarm=[(x,)], fp16=True) as model,
+        fdhw.cuda.Stream(model.device) as stream,
+        model.clone(stream=stream) as twin,
+    ):
+        assert captured(model) == captured(twin) == [(x.shape,)]
+        result = only(twin.enqueue(x)).numpy()
+    assert result.dtype == np.float32 and 1e-6 < np.abs(result - right).max() < 1e-2
+
+
+def test_an_error_in_the_model_leaves_it_usable(load):
+    with load(nn.Linear(3, 2)) as model:
+        right = only(model.infer(X))
+        for _ in range(3):
+            with pytest.raises(ModelError, match="failed on 'input'"):
+                model.infer(X.T)
+        np.testing.assert_array_equal(only(model.infer(X)), right)
+
+
+def test_tf32_is_set_only_while_the_model_runs(load):
+    seen = set()
+
+    class Looks(nn.Module):
+        def forward(self, x):
+            seen.add(torch.backends.cuda.matmul.fp32_precision)
+            return (lambda: x + x.sum().item())()
+
+    before = torch.backends.cuda.matmul.fp32_precision
+    for options, during in (({}, "ieee"), ({"tf32": True}, "tf32")):
+        with load(Looks(), prewarm=[(X,)], **options) as model:
+            seen.clear()
+            model.infer(X)
+            assert seen == {during} and torch.backends.cuda.matmul.fp32_precision == before
+
+
+@pytest.mark.parametrize("fault", ["raises", "is wrong"])
+def test_a_bad_capture_is_not_used(fault, monkeypatch):
+    capture = StandInCuda.capture
+
+    def bad_capture(self, work, sibling):
+        if fault == "raises":
+            raise RuntimeError("operation not permitted when stream is capturing")
+        graph, outputs = capture(self, work, sibling)
+        graph.replay = outputs[0].zero_
+        return graph, outputs
+
+    monkeypatch.setattr(StandInCuda, "capture", bad_capture)
+    with torch_on_stub(), fdhw.load(nn.ReLU(), prewarm=[(X,)], engine="torch") as model:
+        assert not captured(model)
+        np.testing.assert_array_equal(only(model.infer(X * 2)), X * 2)
+
+
+def test_the_layouts_race_as_graphs(monkeypatch):
+    recordings, capture = [], StandInCuda.capture
+
+    def noting_capture(self, work, sibling):
+        graph, outputs = capture(self, work, sibling)
+        recordings.append(graph)
+        return graph, outputs
+
+    monkeypatch.setattr(StandInCuda, "capture", noting_capture)
+    x = ramp(1, 2, 100, 100) / 10_000
+    with torch_on_stub(), fdhw.load(nn.Conv2d(2, 2, 3), prewarm=[(x,)], engine="torch"):
+        plain, last, _ = recordings
+        assert plain.replays == last.replays > 2
+
+
+def test_a_clone_moves_to_another_gpu():
+    with (
+        torch_on_stub(devices=2) as stub,
+        fdhw.load(nn.ReLU(), prewarm=[(X,)], engine="torch") as model,
+        model.clone(device=1) as twin,
+    ):
+        np.testing.assert_array_equal(only(twin.infer(X - 2)), np.maximum(X - 2, 0))
+        assert (twin.device.index, stub.current_device) == (1, 0)
+
+
+def test_fault_sweep():
+    def action():
+        np.testing.assert_array_equal(only(model.infer(X)), X)
+        np.testing.assert_array_equal(only(model.enqueue(X * 2)).numpy(), X * 2)
+
+    with torch_on_stub() as stub, fdhw.load(nn.ReLU(), prewarm=[(X,)], engine="torch") as model:
+        action()
+        faults = testing.fault_sweep(stub, action)
+    assert {"cudaMemcpyAsync", "cudaStreamSynchronize"} <= {fault.function for fault in faults}
+
+
+@pytest.mark.parametrize(
+    ("device", "work", "words"),
+    [
+        ("cpu", lambda x: bool(x.sum() > 0), "depend on the data"),
+        ("cpu", lambda x: x.nonzero(), "depend on the data"),
+        ("cpu", lambda x: x[x > 0], "depend on the data"),
+        ("cpu", lambda x: x.clone().index_put_((x > 0,), x[0, 0]), "depend on the data"),
+        ("cpu", lambda x: x[x.long()[0] % 2].softmax(0), None),
+        ("meta", lambda x: x + torch.ones(3).to("meta"), "between the host and the device"),
+        ("meta", lambda x: x * torch.rand(()), "random numbers on the host"),
+        ("meta", lambda x: x[: int(torch.tensor(x.shape[0]) // 2)] * torch.tensor(2.0), None),
+    ],
+)
+def test_what_stands_in_the_way_of_a_graph(device, work, words):
+    x = torch.ones(2, 3, device=device)
+    with quietly():
+        obstacle = obstacle_to_capture(lambda: work(x), torch.device(device))
+    assert obstacle is None if words is None else words in obstacle
+
+
+@pytest.mark.gpu
+def test_tf32_changes_the_result_on_a_real_gpu():
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this GPU has no TF32")
+    module, x = nn.Linear(512, 512), np.random.default_rng(0).random((512, 512), np.float32)
+    right = module(torch.tensor(x)).detach().numpy()
+    errors = []
+    for tf32 in (False, True):
+        with fdhw.load(module, prewarm=[(x,)], engine="torch", tf32=tf32) as model:
+            errors.append(np.abs(only(model.infer(x)) - right).max())
+    assert errors[0] < 2e-5 < errors[1]
+
+
+@pytest.mark.gpu
+def test_resnet_is_captured_and_leaves_torch_as_it_was():
+    import torchvision
+
+    module = torchvision.models.resnet18().eval()
+    x = np.random.default_rng(0).random((2, 3, 224, 224), np.float32)
+    right = module(torch.tensor(x)).detach().numpy()
+    stream = torch.cuda.current_stream()
+    with fdhw.load(module, prewarm=[(x,)], engine="torch", fp16=True) as model:
+        assert captured(model), model._runner.graphs.obstacle
+        result = only(model.infer(torch.tensor(x).cuda()))
+    np.testing.assert_allclose(result, right, atol=0.02 * np.abs(right).max())
+    assert torch.cuda.current_stream() == stream and torch.rand(1, device="cuda").numel()

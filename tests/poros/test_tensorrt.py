@@ -1,0 +1,189 @@
+"""The TensorRT plan, on the stub. torch has no GPU there, so it checks the engine on the CPU."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import fdhw
+from fdhw import InputError, ModelError, UnavailableError, testing
+from fdhw.backends import tensorrt
+from fdhw.formats import poros
+from tests.poros import models
+from tests.poros.models import X, only, ramp, rezipped
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+@pytest.fixture
+def gpu():
+    with testing.stub_tensorrt(devices=2) as stub:
+        yield stub
+
+
+def compiled(source, *sets, **options):
+    return fdhw.load(source, prewarm=sets, **{"unconst_ops_threshold": 0, **options})
+
+
+def test_digits_is_lowered_over_the_range_of_its_sets(gpu, digits_script, digits):
+    images = digits["image"]
+    with compiled(digits_script, (images[:8],), (images,), (images[:1],)) as model:
+        assert (model.plan.engine, model.device.kind) == ("tensorrt", "cuda")
+        assert (only(model.infer(images)).argmax(1) == digits["label"]).sum() == 354
+        np.testing.assert_allclose(only(model.infer(images[:77])), digits["probs"][:77], atol=1e-5)
+        assert gpu.builds == 1
+
+
+def test_the_threshold_counts_operators(gpu, digits_script, digits):
+    sets = [(digits["image"][:1],)]
+    for options in ({}, {"unconst_ops_threshold": -1}, {"unconst_ops_threshold": 9}):
+        with fdhw.load(digits_script, prewarm=sets, **options) as model:
+            assert model.plan.engine == "torch" and "too small" in model.plan.reason
+    assert gpu.builds == 0
+    for options in ({"unconst_ops_threshold": 8}, {"engine": "tensorrt"}):
+        with fdhw.load(digits_script, prewarm=sets, **options) as model:
+            assert model.plan.engine == "tensorrt"
+
+
+def test_a_gpu_that_torch_cannot_use_is_left_only_if_nobody_chose_it(gpu):
+    with compiled(nn.ReLU(), (X,), engine="torch") as model:
+        assert model.device.kind == "cpu" and "cannot use cuda:0" in model.plan.reason
+    with fdhw.load(nn.ReLU()) as model:
+        assert model.device.kind == "cpu" and "no prewarm data" in model.plan.reason
+        np.testing.assert_array_equal(only(model.infer(X)), X)
+    with pytest.raises(UnavailableError, match="cannot use cuda:1"):
+        compiled(nn.ReLU(), (X,), engine="torch", device=1)
+
+
+class Spectrum(nn.Module):
+    def forward(self, x):
+        return torch.fft.fft(x).abs()
+
+
+class Picky(nn.Module):
+    def forward(self, x):
+        if x.min().item() < 0:
+            raise ValueError("negative")
+        return x * 2
+
+
+@pytest.mark.parametrize(
+    ("module", "words"),
+    [
+        (Spectrum, "aten::fft_fft"),
+        (Picky, "raises an exception"),
+        (models.Counter, "keeps state"),
+        (models.Untraceable, "TorchScript cannot compile"),
+    ],
+)
+def test_what_cannot_be_lowered_runs_on_torch(gpu, module, words):
+    with compiled(module(), (X,)) as model:
+        assert model.plan.engine == "torch" and words in model.plan.reason
+        np.testing.assert_allclose(only(model.infer(X)), module()(torch.tensor(X)))
+    with pytest.raises(ModelError, match=words):
+        compiled(module(), (X,), engine="tensorrt")
+
+
+def test_an_engine_that_is_wrong_on_any_set_is_not_used(gpu):
+    gpu.compute = lambda inputs: {"output": inputs["input"] + np.float32(len(inputs["input"]) - 1)}
+    with compiled(nn.ReLU(), (X[:1],), (X,)) as model:
+        assert model.plan.engine == "torch"
+        assert "'output' is off by 1 on prewarm set 1" in model.plan.reason
+        np.testing.assert_array_equal(only(model.infer(X)), X)
+
+
+def test_with_no_tensorrt_it_runs_on_torch(gpu, monkeypatch):
+    def absent():
+        raise UnavailableError("no such package")
+
+    monkeypatch.setattr(tensorrt, "installation", absent)
+    with compiled(nn.ReLU(), (X,)) as model:
+        assert model.plan.engine == "torch" and "TensorRT is not available" in model.plan.reason
+    with pytest.raises(UnavailableError, match="no such package"):
+        compiled(nn.ReLU(), (X,), engine="tensorrt")
+
+
+def test_branches_and_nested_outputs(gpu):
+    with compiled(models.Branching(), (X,)) as branching, compiled(models.Nested(), (X,)) as nested:
+        assert branching.plan.engine == nested.plan.engine == "tensorrt"
+        np.testing.assert_array_equal(only(branching.infer(-X)), -X - 10)
+        results = nested.infer(X)
+    assert [array[0, 0] for array in results.values()] == [2, 3, 4, 5, 6, 7, 8]
+    assert list(results)[3:6] == ["output_2.z", "output_2.a", "output_3.low"]
+
+
+def test_build_options_reach_the_builder(gpu, monkeypatch):
+    seen, backend = [], tensorrt.TensorRTBackend
+
+    def noting(source, **options):
+        seen.append([options[name] for name in ("fp16", "tf32", "workspace")])
+        return backend(source, **options)
+
+    monkeypatch.setattr(tensorrt, "TensorRTBackend", noting)
+    module, x = nn.Linear(3, 8), X / 7
+    with (
+        compiled(module, (x,)) as full,
+        compiled(module, (x,), fp16=True, tf32=True, workspace=2**20) as half,
+    ):
+        assert half.plan.engine == "tensorrt" and half.outputs == full.outputs
+        assert 0 < np.abs(only(half.infer(x)) - only(full.infer(x))).max() < 0.01
+    assert seen == [[False, False, 2**30], [True, True, 2**20]]
+
+
+def test_long_to_int_sends_int32_and_never_wraps(gpu):
+    ids, big = np.array([1, 2]), np.array([2**31 - 1, -5])
+    with compiled(models.Lookup(), (ids, ids), long_to_int=True) as model:
+        assert [info.dtype for info in model._runner._model.inputs] == [np.int32] * 2
+        for given in (big, model.device.upload(big)):
+            assert model.infer([ids, given])["output_1"].tolist() == (big * 4).tolist()
+        for given in (big + 1, model.device.upload(big + 1)):
+            with pytest.raises(InputError, match="'offset' holds 2147483648"):
+                model.infer([ids, given])
+
+
+def test_a_saved_engine_is_reused_and_can_still_grow(gpu, tmp_path, monkeypatch):
+    path = tmp_path / "m.poros"
+    with compiled(nn.ReLU(), (ramp(1),), (ramp(4),)) as model:
+        model.save(path)
+    monkeypatch.setenv("FDHW_CACHE_DIR", str(tmp_path / "elsewhere"))
+    with fdhw.load(path) as model:
+        assert "the saved engine fits" in model.plan.reason and gpu.builds == 1
+        pending = model.enqueue(ramp(3))
+        np.testing.assert_array_equal(only(model.infer(ramp(9))), ramp(9))
+        np.testing.assert_array_equal(only(pending).numpy(), ramp(3))
+        assert gpu.builds > 1
+    with fdhw.load(path, fp16=True) as model:
+        assert "lowered" in model.plan.reason
+
+
+def test_a_saved_engine_that_does_not_fit_is_rebuilt(tmp_path):
+    path = tmp_path / "m.poros"
+    with testing.stub_tensorrt(flavor="10"), compiled(nn.ReLU(), (X,), engine="tensorrt") as model:
+        model.save(path)
+    assert poros.read(fdhw.Source(path)).engine
+    for source in (path, rezipped(path.read_bytes(), engine=lambda data: data[:-9])):
+        with testing.stub_tensorrt(flavor="11"), fdhw.load(source) as model:
+            assert model.plan.engine == "tensorrt" and "rebuilt" in model.plan.reason
+            np.testing.assert_array_equal(only(model.infer(-X)), X * 0)
+    with fdhw.load(path, device="cpu") as model:
+        np.testing.assert_array_equal(only(model.infer(X)), X)
+
+
+def test_a_clone_moves_to_another_device(gpu):
+    with compiled(nn.ReLU(), (X,)) as model:
+        for device, engine in ((1, "tensorrt"), ("cpu", "torch")):
+            with model.clone(device=device) as twin:
+                assert twin.plan.engine == engine and twin.device is not model.device
+                np.testing.assert_array_equal(only(twin.infer(X)), X)
+
+
+def test_fault_sweep(gpu):
+    source = models.scripted(nn.ReLU())
+
+    def action():
+        with compiled(source, (X,), engine="tensorrt") as model:
+            np.testing.assert_array_equal(only(model.infer(X * 2)), X * 2)
+
+    action()  # so that every run finds the engine in the cache
+    faults = testing.fault_sweep(gpu, action)
+    assert {"cudaMalloc", "execute_async_v3"} <= {fault.function for fault in faults}
