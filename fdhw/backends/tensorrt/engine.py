@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import threading
 import weakref
 from typing import Any
@@ -30,11 +31,13 @@ class Engine:
         # A plan from behind a header is copied: NVIDIA promises nothing for a misaligned one.
         native = self.native = self.runtime.deserialize_cuda_engine(bytes(plan))
         if native is None:
-            advice = "" if allow_host_code else ", or needs allow_host_code=True"
-            raise log.model_refused(
-                "deserialize_cuda_engine",
-                f"{flavor} cannot load {title}, which is damaged, is for another GPU or "
-                f"TensorRT, lacks a plugin{advice}",
+            error = log.model_refused("deserialize_cuda_engine", f"{flavor} cannot load {title}")
+            if not isinstance(error, ModelError):
+                raise error
+            if re.search("host ?code", str(error), re.IGNORECASE):
+                raise ModelError(f"{error}. If you trust the file, pass allow_host_code=True")
+            raise ModelError(
+                f"{error}. An engine needs the GPU, TensorRT and plugins it was built for"
             )
         names = [native.get_tensor_name(place) for place in range(native.num_io_tensors)]
         inputs = [name for name in names if native.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
