@@ -13,7 +13,9 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from fdhw.arrays import DeviceArray
+from fdhw.backends.arguments import Array
 from fdhw.backends.base import Backend
+from fdhw.backends.learning import map_arrays, may_learn
 from fdhw.backends.registry import load
 from fdhw.errors import InputError
 from fdhw.host import HostArray
@@ -152,22 +154,27 @@ class Pool(Resource):
         devices = ", ".join(str(model.device) for model in getattr(self, "_models", ()))
         return f"<Pool on {devices}{', closed' if self._closed else ''}>"
 
-    def _snapshot(self, inputs: Any) -> dict[str, Any]:
+    def _snapshot(self, inputs: Any) -> Any:
         """Check ``inputs``, and return arrays that the caller's next steps cannot change."""
         model = self._models[0]
         tensors = model._inputs
-        arrays = [
-            tensors.adopt_input(place, value, model._cast)
-            for place, value in enumerate(tensors.in_order(inputs))
-        ]
-        tensors.check_input_shapes([array.shape for array in arrays])
-        for place, array in enumerate(arrays):
-            if isinstance(array, DeviceArray):
-                for other in self._firsts:  # any worker may get it
-                    other.device._adopt(array, tensors.labels[place])
-            elif self._copy_inputs:
-                arrays[place] = array.copy()
-        return dict(zip(tensors.names, arrays, strict=True))
+        try:
+            values = tensors.in_order(inputs)
+        except InputError:
+            if not may_learn(model):
+                raise
+            return map_arrays(model, inputs, self._keep)
+        arrays = [tensors.adopt_input(*each, model._cast) for each in enumerate(values)]
+        tensors.check_input_shapes([array.shape for array in arrays])  # before any copy
+        kept = [self._keep(array) for array in arrays]
+        return dict(zip(tensors.names, kept, strict=True)) if isinstance(inputs, Mapping) else kept
+
+    def _keep(self, array: Array) -> Array:
+        if not isinstance(array, DeviceArray):
+            return array.copy() if self._copy_inputs else array
+        for model in self._firsts:  # any worker may get it
+            model.device._adopt(array, "an input of the pool")
+        return array
 
     def _map(self, batches: Iterator[Any]) -> Iterator[Results]:
         pending: deque[Future[Results]] = deque()
@@ -195,9 +202,11 @@ class Pool(Resource):
     def _cancel(self) -> None:
         self._queue.cancel()
         self._queue.stop(len(self._threads))
-        if self._isolated:
-            for model in self._queue.busy.copy():
-                model._interrupt()  # type: ignore[attr-defined]
+        if self._isolated and not self._on_worker():
+            for done in self._threads.values():
+                while not done.wait(0.02):  # again and again: a child may be just starting
+                    for model in self._queue.busy.copy():
+                        model._interrupt()  # type: ignore[attr-defined]
 
     def _join(self) -> None:
         if not self._on_worker():

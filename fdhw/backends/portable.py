@@ -70,7 +70,7 @@ def _saved_by_torch(model: object) -> bytes | None:
     """Return the file of a torch object that has a format of its own instead of a pickle."""
     torch = sys.modules.get("torch")
     stream = io.BytesIO()
-    if torch is not None and isinstance(model, torch.jit.ScriptModule):
+    if torch is not None and isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction):
         return bytes(model.save_to_buffer())
     if torch is not None and isinstance(model, torch.export.ExportedProgram):
         torch.export.save(model, stream)

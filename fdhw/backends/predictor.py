@@ -16,6 +16,7 @@ from fdhw.backends import portable
 from fdhw.backends.base import Backend
 from fdhw.backends.registry import load
 from fdhw.errors import ClosedError, InputError
+from fdhw.shapes import fits
 from fdhw.sources import Source
 
 if TYPE_CHECKING:
@@ -118,7 +119,7 @@ def _no_rows(model: Backend, inputs: Mapping[str, Any]) -> dict[str, Any] | None
     """Answer an empty block, which a filter can leave and few accelerators can launch."""
     for info in model.inputs:
         shape = getattr(inputs[info.name], "shape", None)
-        if not shape or shape[0] or not info.shape or info.shape[0] != -1:
+        if not shape or shape[0] or not info.shape or not fits(tuple(shape), info.shape):
             return None
     results = {}
     for info in model.outputs:

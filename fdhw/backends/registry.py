@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import logging
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from fdhw.backends.base import Backend
@@ -86,9 +85,15 @@ def backend_named(name: str) -> type[Backend]:
 
 def backend_for(source: Source) -> type[Backend]:
     """Return the first backend that recognises ``source``."""
-    for backend in _all_backends():
-        if backend.recognizes(source):
+    for name in BUILT_IN:
+        if (backend := backend_named(name)).recognizes(source):
             return backend
+    for name in _plugins():
+        try:
+            if (backend := backend_named(name)).recognizes(source):
+                return backend
+        except Exception as error:  # one broken package must not hide the others
+            logger.warning("the backend %r could not be asked about %s: %s", name, source, error)
     head = source.head()
     if source.path is None and source.data is None:
         raise ModelError(f"{source} is not a model: pass a path, bytes or a torch module")
@@ -100,19 +105,6 @@ def backend_for(source: Source) -> type[Backend]:
         f"{source} is damaged, or in none of the formats that fdhw reads "
         "(bmodel, ONNX, TensorRT engine, TorchScript, .pt2, .poros, Paddle Fluid)"
     )
-
-
-def _all_backends() -> Iterator[type[Backend]]:
-    for name in BUILT_IN:
-        try:
-            yield backend_named(name)
-        except ModuleNotFoundError:  # TEMPORARY: until every backend exists
-            continue
-    for name in _plugins():
-        try:
-            yield backend_named(name)
-        except UnavailableError as error:
-            logger.warning("%s", error)
 
 
 def _plugins() -> dict[str, EntryPoint]:

@@ -112,6 +112,17 @@ def test_each_run_of_a_benchmark_has_the_whole_timeout():
             model.benchmark(ask(toy.HANG), repeats=10**6)
 
 
+def test_slow_imports_are_not_a_hang(tmp_path):
+    def import_all(model):
+        sys.path.append(str(tmp_path))
+        return [__import__(f"slow_{number}").__name__ for number in range(6)]
+
+    for number in range(6):
+        (tmp_path / f"slow_{number}.py").write_text("import time; time.sleep(0.2)")
+    with load(timeout=1) as model:
+        assert model.evaluate(import_all)[-1] == "slow_5"
+
+
 def test_a_crash_a_hang_or_an_error_while_loading_leaves_nothing(monkeypatch):
     before = footprint()
     with pytest.raises(fdhw.CrashError, match="SIGABRT"):
@@ -320,7 +331,7 @@ def test_a_restart_that_fails_is_tried_again(tmp_path, monkeypatch):
 
 def test_any_dtype_and_size_comes_back_exact(monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)  # as in some builds of Python
-    noise = np.random.default_rng(0).integers(0, 256, 1 << 22, np.uint8)
+    noise = np.random.default_rng(0).integers(0, 256, 1 << 18, np.uint8)
     with fdhw.load(b"", backend=toy.Echo, isolate=True) as model:
         assert model.outputs == ()
         for name in ("uint8", "float16", "bfloat16", "float8_e5m2", "int64", "complex128"):

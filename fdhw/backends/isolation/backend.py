@@ -16,11 +16,14 @@ from fdhw.backends.arguments import Array
 from fdhw.backends.base import Backend
 from fdhw.backends.isolation.child import GRACE
 from fdhw.backends.isolation.device import IsolatedDevice, check_reachable, locate
+from fdhw.backends.isolation.facts import Declaration, ModelFacts
 from fdhw.backends.isolation.supervisor import Call, Origin, Supervisor, working_folder
+from fdhw.backends.learning import map_arrays
 from fdhw.backends.timing import BenchmarkResult
 from fdhw.cpu import CpuDevice
 from fdhw.device import Device
 from fdhw.errors import InputError
+from fdhw.info import TensorInfo
 from fdhw.options import flag, integer
 from fdhw.sources import Source
 
@@ -40,6 +43,8 @@ def load_isolated(source: Source, timeout: object, options: dict[str, Any]) -> I
 
 class IsolatedBackend(Backend):
     """A model in another process. Its backend's own attributes and methods are passed on."""
+
+    _may_write_over_inputs = True  # the real backend sees to it
 
     def __init__(
         self,
@@ -64,13 +69,24 @@ class IsolatedBackend(Backend):
             else:
                 device = self._stand_in_for_device(devices, facts.device_keys)
                 leases.enter_context(device._lease(device))
-            inputs, outputs = facts.declaration
+            inputs, outputs, self._shown_inputs, self._shown_outputs = facts.declaration
+            self._may_learn, self._by_name = facts.may_learn, False
             metadata = pickle.loads(facts.metadata)
             super().__init__(
                 inputs=inputs, outputs=outputs, device=device, metadata=metadata, cast=facts.cast
             )
             undo.pop_all()
         vars(self).update(name=facts.name, _title=facts.title, _members=facts.members)
+
+    @property
+    def inputs(self) -> tuple[TensorInfo, ...]:
+        """What the model takes, in order."""
+        return self._shown_inputs
+
+    @property
+    def outputs(self) -> tuple[TensorInfo, ...]:
+        """What the model gives, in order."""
+        return self._shown_outputs
 
     @property
     def pid(self) -> int | None:
@@ -101,14 +117,16 @@ class IsolatedBackend(Backend):
             try:
                 arrays = self._admit_inputs(inputs, held)
                 with self._supervisor.call(self._timeout) as call:
-                    places = [locate(call, array) for array in arrays]
-                    result: BenchmarkResult = call.ask(
-                        "benchmark", self._origin.key, places, warmup, repeats
-                    )
-                    return result
+                    request = self._origin.key, self._send(call, arrays), warmup, repeats
+                    answer: tuple[Declaration | None, BenchmarkResult]
+                    answer = call.ask("benchmark", *request)
             finally:
                 for memory in held:
                     memory._drop()
+            declaration, result = answer
+            if declaration is not None:
+                self._update(declaration)
+        return result
 
     def on_infer(self, inputs: Sequence[Any], out: Sequence[Any]) -> Sequence[Array]:
         return self._run(inputs, out, False)
@@ -151,7 +169,7 @@ class IsolatedBackend(Backend):
 
     def _create(
         self, source: bytes | IsolatedBackend, options: dict[str, Any]
-    ) -> tuple[Origin, Any]:
+    ) -> tuple[Origin, ModelFacts]:
         options, needs, device_key = dict(options), [], None
         device = options.get("device")
         if isinstance(device, IsolatedDevice) and device._supervisor is self._supervisor:
@@ -179,13 +197,35 @@ class IsolatedBackend(Backend):
                 return device
         return IsolatedDevice(self._supervisor, self._origin, self._timeout)
 
+    def _admit_inputs(self, given: Any, held: list[Memory]) -> list[Any]:
+        if self._may_learn and not self._foresees(given):
+            with self._supervisor.call(self._timeout) as call:
+                places = map_arrays(self, given, partial(locate, call))
+                self._update(call.ask("learn", self._origin.key, places))
+            self._by_name = isinstance(places, dict)  # a new child must learn the same
+        return Backend._admit_inputs(self, given, held)
+
+    def _foresees(self, given: Any) -> bool:
+        try:
+            self._inputs.in_order(given)
+        except InputError:
+            return False
+        return bool(self._outputs.names)
+
+    def _update(self, declaration: Declaration) -> None:
+        inputs, outputs, self._shown_inputs, self._shown_outputs = declaration
+        self._may_learn = False
+        if (inputs, outputs) != (self._inputs.infos, self._outputs.infos):
+            self.declare(inputs, outputs)
+
+    def _send(self, call: Call, inputs: Sequence[Array]) -> object:
+        places = [locate(call, array) for array in inputs]
+        return dict(zip(self._inputs.names, places, strict=True)) if self._by_name else places
+
     def _run(self, inputs: Sequence[Any], out: Sequence[Any], enqueue: bool) -> list[Array]:
         with self._supervisor.call(self._timeout) as call:
             channel = call.channel
-            sent = {
-                name: locate(call, array)
-                for name, array in zip(self._inputs.names, inputs, strict=True)
-            }
+            sent = self._send(call, inputs)
             targets, places = {}, {}
             if out is not self._no_targets:
                 for name, target in zip(self._outputs.names, out, strict=True):
@@ -195,8 +235,8 @@ class IsolatedBackend(Backend):
                         targets[name] = target
                         places[name] = channel.reserve(target.shape, target.dtype)
             declaration, answers = call.ask("run", self._origin.key, enqueue, sent, places)
-            if declaration is not None and declaration != (self.inputs, self.outputs):
-                self.declare(*declaration)
+            if declaration is not None:
+                self._update(declaration)
             results: list[Any] = []
             for name, answer in zip(self._outputs.names, answers, strict=True):
                 if answer is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import math
 import mmap
 import os
@@ -166,6 +167,8 @@ def _nameless_file() -> int:
 def _grow(memory: int, size: int) -> None:
     size += -size % mmap.PAGESIZE
     try:
+        if size > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:  # trying would starve the machine
+            raise OSError(errno.ENOMEM, "more than the machine has")
         os.posix_fallocate(memory, 0, size)  # a lack of room shows here, and not as SIGBUS later
     except OSError as error:
         detail = f"no room for {size:,} bytes of shared memory ({error.strerror})"

@@ -45,11 +45,9 @@ class IsolatedDevice(Device):
         self._origin, facts = supervisor.create(
             "open_device", model.key, limit=model.limit, needs=[model]
         )
-        info = facts.info
-        vars(self).update(kind=info.kind, _max_bytes=facts.max_bytes, _members=facts.members)
-        super().__init__(
-            info.index, info.name, info.memory, space=(supervisor, info.kind, info.index)
-        )
+        vars(self).update(kind=facts.kind, _max_bytes=facts.max_bytes, _members=facts.attributes)
+        space = supervisor, facts.kind, facts.index
+        super().__init__(facts.index, facts.name, facts.memory, space=space)
         self._closes_when_vacant = True
 
     def synchronize(self) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import inspect
 import itertools
 import json
 import logging
@@ -12,52 +11,41 @@ import os
 import pickle
 import signal
 import socket
+import sys
 import threading
 import traceback
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
-from types import FunctionType
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from fdhw.arrays import DeviceArray
+from fdhw.arrays import DeviceArray, Memory
 from fdhw.backends import portable, registry
 from fdhw.backends.arguments import Array
 from fdhw.backends.base import Backend
 from fdhw.backends.isolation.channel import Channel, Place, dtype_named, name_of
+from fdhw.backends.isolation.facts import Declaration, DeviceFacts, ModelFacts, declaration_of
 from fdhw.backends.isolation.reports import RecordWriter, pack_error
+from fdhw.backends.learning import may_learn
 from fdhw.backends.timing import BenchmarkResult, measure
-from fdhw.cpu import CpuDevice
-from fdhw.device import Device
 from fdhw.errors import UnavailableError
-from fdhw.info import DeviceInfo, TensorInfo
 
-Declaration = tuple[tuple[TensorInfo, ...], tuple[TensorInfo, ...]]
+Inputs = list[Place] | dict[str, Place]
 
 _PR_SET_PDEATHSIG = 1
 _WORTH_PLACING = 1 << 17  # bytes: a smaller result is copied sooner than out= is checked
 
 
-@dataclass(frozen=True)
-class ModelFacts:
-    """What the parent needs to stand in for a model."""
+class _ImportWatch(threading.local):
+    """A finder that finds nothing. Importing torch from a slow disk must not pass for a hang."""
 
-    name: str
-    title: str
-    declaration: Declaration
-    metadata: bytes
-    cast: bool
-    members: dict[str, bool]  # its own public names, and whether each is a method
-    on_host: bool
-    device_keys: list[int]  # its device, among those that the parent knows
+    channel: Channel | None = None
+
+    def find_spec(self, *arguments: object) -> None:
+        if self.channel is not None:
+            self.channel.report_progress()
 
 
-@dataclass(frozen=True)
-class DeviceFacts:
-    """What the parent needs to stand in for a device."""
-
-    info: DeviceInfo
-    max_bytes: int
-    members: dict[str, bool]
+_import_watch = _ImportWatch()
 
 
 class Store:
@@ -81,6 +69,7 @@ class Session:
 
     def serve(self) -> None:
         """Answer requests until the parent hangs up."""
+        _import_watch.channel = self._channel
         try:
             while True:
                 self._channel.send(self._answer(*self._channel.receive()))
@@ -111,10 +100,7 @@ class Session:
         device = self._objects[model].device
         closer = self._store.closers[key] = ExitStack()
         self._objects[key] = closer.enter_context(device._lease(device))
-        attributes = {
-            name: False for name, method in _members(device, Device).items() if not method
-        }
-        return DeviceFacts(device.info, device._max_bytes, attributes)
+        return DeviceFacts.of(device)
 
     def close(self, key: int) -> None:
         self._objects.pop(key, None)
@@ -122,41 +108,35 @@ class Session:
         if closer := self._store.closers.pop(key, None):
             closer.close()
 
+    def learn(self, key: int, inputs: Inputs) -> Declaration:
+        """Show the model a call, without running it."""
+        with self._admitted(key, inputs):
+            return declaration_of(self._objects[key])
+
     def run(
-        self, key: int, enqueue: bool, inputs: dict[str, Place], out: dict[str, Place]
+        self, key: int, enqueue: bool, inputs: Inputs, out: dict[str, Place]
     ) -> tuple[Declaration | None, list[Any]]:
         """Return the declaration if it is new, and where each result not in ``out`` is."""
         model: Backend = self._objects[key]
-        arrays = {name: self._array(place) for name, place in inputs.items()}
-        places = out if enqueue else self._room_for_results(model, arrays) | out
-        targets = {name: self._array(place) for name, place in places.items()}
-        results = (model.enqueue if enqueue else model.infer)(arrays, out=targets or None)
+        arrays = self._inputs(inputs)
+        places = out if enqueue else self._room_for_results(model, arrays, out)
+        targets = {name: self._array(place) for name, place in places.items()} if places else None
+        results = (model.enqueue if enqueue else model.infer)(arrays, out=targets)
         keep: Any = self._keep_array if enqueue else self._channel.put
         answers = [
             None if name in out else places.get(name) or keep(result)
             for name, result in results.items()
         ]
-        declaration = model.inputs, model.outputs
-        if declaration == self._store.declared.get(key):
-            return None, answers
-        self._store.declared[key] = declaration
-        return declaration, answers
+        return self._news(key), answers
 
     def benchmark(
-        self, key: int, inputs: list[Place], warmup: int, repeats: int
-    ) -> BenchmarkResult:
+        self, key: int, inputs: Inputs, warmup: int, repeats: int
+    ) -> tuple[Declaration | None, BenchmarkResult]:
         """Time the model as ``Backend.benchmark`` does, giving each run the whole timeout."""
-        model: Backend = self._objects[key]
         report_progress = self._channel.report_progress
-        held: list[Any] = []
-        with model._exclusive():
-            try:
-                arrays = model._admit_inputs([self._array(place) for place in inputs], held)
-                with model._resident(arrays) as step:
-                    return measure(lambda: (step(), report_progress()), warmup, repeats)
-            finally:
-                for memory in held:
-                    memory._drop()
+        with self._admitted(key, inputs) as arrays, self._objects[key]._resident(arrays) as step:
+            result = measure(lambda: (step(), report_progress()), warmup, repeats)
+        return self._news(key), result
 
     def synchronize(self, key: int) -> None:
         self._objects[key].synchronize()
@@ -202,16 +182,8 @@ class Session:
     def _keep_model(self, key: int, model: Backend) -> ModelFacts:
         with ExitStack() as closer:
             closer.enter_context(model)
-            facts = ModelFacts(
-                model.name,
-                type(model).__name__,
-                (model.inputs, model.outputs),
-                portable.dumps(model.metadata, "the model's metadata"),
-                model._cast,
-                _members(model, Backend),
-                isinstance(model.device, CpuDevice),
-                [key for key, item in self._objects.copy().items() if item is model.device],
-            )
+            devices = [key for key, item in self._objects.copy().items() if item is model.device]
+            facts = ModelFacts.of(model, devices)
             self._objects[key], self._store.closers[key] = model, closer.pop_all()
         return facts
 
@@ -231,34 +203,47 @@ class Session:
         whole, dtype = self._store.arrays[number], dtype_named(name)
         if not offset and shape == whole.shape and dtype == whole.dtype:
             return whole
-        return whole._view(shape, dtype, offset)
+        return type(whole)(whole.device, whole._memory, shape, dtype, whole._offset + offset)
 
-    def _room_for_results(self, model: Backend, inputs: dict[str, Array]) -> dict[str, Place]:
-        """Reserve shared memory for large results of a foretold shape, to be written in place."""
-        shapes = [array.shape for array in inputs.values()]
-        if list(inputs) != model._inputs.names:
-            return {}
-        if shapes != model._shapes:
+    def _inputs(self, places: Inputs) -> Any:
+        if isinstance(places, dict):
+            return {name: self._array(place) for name, place in places.items()}
+        return [self._array(place) for place in places]
+
+    @contextmanager
+    def _admitted(self, key: int, inputs: Inputs) -> Iterator[list[Any]]:
+        model: Backend = self._objects[key]
+        held: list[Memory] = []
+        with model._exclusive():
+            try:
+                yield model._admit_inputs(self._inputs(inputs), held)
+            finally:
+                for memory in held:
+                    memory._drop()
+
+    def _news(self, key: int) -> Declaration | None:
+        declaration = declaration_of(self._objects[key])
+        if declaration == self._store.declared.get(key):
+            return None
+        self._store.declared[key] = declaration
+        return declaration
+
+    def _room_for_results(
+        self, model: Backend, inputs: Any, out: dict[str, Place]
+    ) -> dict[str, Place]:
+        """Add to ``out`` room for large results of a foretold shape, to be written in place."""
+        if may_learn(model) or len(inputs) != len(model._inputs.names):
+            return out
+        if (shapes := [array.shape for array in inputs]) != model._shapes:
             with model._exclusive():
                 model._change_shapes(shapes)
-        return {
-            info.name: self._channel.reserve(shape, info.dtype)
-            for info, shape in zip(model.outputs, model._result_shapes, strict=False)
-            if shape is not None
-            and info.dtype is not None
-            and -1 not in shape
-            and math.prod(shape) * info.dtype.itemsize >= _WORTH_PLACING
-        }
-
-
-def _members(item: object, base: type) -> dict[str, bool]:
-    """Return the public names that ``item`` adds to ``base``, and whether each is a method."""
-    methods = FunctionType | classmethod | staticmethod
-    return {
-        name: isinstance(inspect.getattr_static(item, name, None), methods)
-        for name in set(dir(item)) - set(dir(base))
-        if not name.startswith("_")
-    }
+        places = dict(out)
+        for info, shape in zip(model._outputs.infos, model._result_shapes, strict=False):
+            if shape is None or info.dtype is None or -1 in shape or info.name in out:
+                continue
+            if math.prod(shape) * info.dtype.itemsize >= _WORTH_PLACING:
+                places[info.name] = self._channel.reserve(shape, info.dtype)
+        return places
 
 
 def main(settings_text: str) -> None:
@@ -276,6 +261,8 @@ def main(settings_text: str) -> None:
     logging.captureWarnings(True)
     for name, level in settings["levels"].items():
         logging.getLogger(name).setLevel(level)
+
+    sys.meta_path.insert(0, _import_watch)
 
     store = Store()
     if first := Channel.accept(control):

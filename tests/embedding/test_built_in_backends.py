@@ -1,0 +1,71 @@
+"""Isolation, pools and predictors with the backends whose habits a toy does not have."""
+
+import os
+import pickle
+import signal
+import warnings
+
+import numpy as np
+import pytest
+
+import fdhw
+from tests.embedding.toy import rows
+
+
+@pytest.fixture(scope="module")
+def torch():
+    import torch
+
+    return torch
+
+
+def module_with_an_optional_input(torch):
+    class Local(torch.nn.Module):  # which plain pickle could not send
+        def forward(self, x, bias=None):
+            return x * 2 if bias is None else x * 2 + bias
+
+    return Local()
+
+
+def test_an_isolated_torch_module_learns_from_its_first_call(torch, tmp_path):
+    module, x = module_with_an_optional_input(torch), rows(2)
+    with (
+        fdhw.load(module, device="cpu") as plain,
+        fdhw.load(module, device="cpu", isolate=True) as model,
+    ):
+        assert (model.inputs, model.outputs) == (plain.inputs, plain.outputs)
+        (name,) = plain.infer({"bias": x, "x": x})
+        out = np.zeros_like(x)
+        model.infer({"bias": x, "x": x}, out={name: out})
+        assert np.array_equal(out, 3 * x)
+        for each in (plain, model):
+            assert np.array_equal(each.infer([rows(5), rows(5)])[name], 3 * rows(5))
+        assert (model.inputs, model.outputs) == (plain.inputs, plain.outputs)
+        assert model.plan == plain.plan
+        os.kill(model.pid, signal.SIGKILL)
+        with pytest.raises(fdhw.CrashError):
+            model.infer([x, x])
+        assert np.array_equal(model.infer([x, x])[name], 3 * x)
+
+
+def test_a_pool_lets_a_torch_module_learn(torch):
+    module = module_with_an_optional_input(torch)
+    with fdhw.Pool(module, devices=["cpu"], per_device=2) as pool:
+        results = list(pool.map([rows(n), rows(n)] for n in range(1, 9)))
+        assert isinstance(pool.submit({"y": rows(1)}).exception(), fdhw.InputError)
+    for n, result in enumerate(results, 1):
+        assert np.array_equal(*result.values(), 3 * rows(n))
+
+
+def test_torchs_own_formats_travel_in_a_predictor(torch):
+    module, x = torch.nn.ReLU(), rows(2, -3)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # TorchScript is deprecated
+        sources = [
+            torch.jit.script(module),
+            torch.jit.trace(lambda input: input.relu(), torch.from_numpy(x)),
+            torch.export.export(module, (torch.from_numpy(x),)),
+        ]
+    for source in sources:
+        with pickle.loads(pickle.dumps(fdhw.Predictor(source, device="cpu"))) as predict:
+            assert np.array_equal(*predict({"input": x}).values(), np.maximum(x, 0))
