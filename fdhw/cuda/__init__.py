@@ -21,7 +21,8 @@ For a backend, with ``device`` from ``Device._lease(choice)``:
   one wait, ``graph.run()``. Both take another stream. A failed capture raises ``DriverError``
   and leaves the stream usable. Where a stream is borrowed, capture on a new one instead: it may
   be the default stream, or in use by another thread. A graph keeps alive and orders the arrays
-  that ``using`` and ``copy`` saw, and knows nothing of raw addresses.
+  that ``using`` and ``copy`` saw, and knows nothing of raw addresses. Put another library's
+  capture inside ``with device._gpu.capturing():``.
 * **Full memory.** When another library runs out, call ``device.empty_cache()`` and try again.
 """
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import math
-import threading
 import weakref
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, cast
@@ -37,10 +36,6 @@ if TYPE_CHECKING:
 _MOST_CACHED_BYTES = 2**31
 
 
-class _Choice(threading.local):
-    queue: Queue | None = None  # set by Stream.current
-
-
 class Device(core.Device):
     """An NVIDIA GPU. It works from any thread, and leaves the current device as it was."""
 
@@ -69,7 +64,7 @@ class Device(core.Device):
         self._allocator = Allocator(gpu, cache_limit)
         self._pool = PinnedPool(gpu)
         self._transfers = Transfers(gpu, self._pool)
-        self._choice = _Choice()
+        self._choice = gpu.choice
         self._queues: list[Queue] = []
         self._stream: Any = lambda: None  # weak, so that dropping the device frees it at once
         super().__init__(index, name, memory, space=gpu)

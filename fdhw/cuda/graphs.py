@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from fdhw.cuda.memory import CudaMemory
 from fdhw.cuda.queues import Queue, Usage
-from fdhw.cuda.runtime import LEGACY_STREAM, refuse_in_capture, this_thread, unattended
+from fdhw.cuda.runtime import LEGACY_STREAM, this_thread, unattended
 from fdhw.errors import InputError
 from fdhw.resources import Resource
 
@@ -89,25 +89,17 @@ class Graph(Resource):
     @contextmanager
     def _capturing(self) -> Iterator[None]:
         queue = self._stream._queue
-        postponed: list[Any] = [self._drop]
         self._hold()
         try:
-            refuse_in_capture("start another capture")
             if queue.handle <= LEGACY_STREAM:
                 raise InputError("the default stream cannot be captured; use a new Stream")
-            with self._gpu.capture_lock:
-                this_thread.postponed = postponed
-                try:
-                    with self._recording(queue):
-                        yield
-                finally:
-                    this_thread.postponed = None
+            with self._gpu.capturing(), self._recording(queue):
+                yield
         except BaseException:
-            unattended(self.close)
+            self.close()
             raise
         finally:
-            for step in postponed:
-                unattended(step)
+            unattended(self._drop)
 
     @contextmanager
     def _recording(self, queue: Queue) -> Iterator[None]:

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import mmap
 import os
+import re
+import threading
 import weakref
 from contextlib import suppress
 from functools import partial
@@ -17,11 +19,16 @@ import numpy as np
 
 from fdhw.cuda.cache import BlockCache, size_class
 from fdhw.cuda.runtime import Gpu, unattended
-from fdhw.errors import OutOfMemoryError
+from fdhw.errors import DriverError, OutOfMemoryError
 from fdhw.host import HostArray
 from fdhw.shapes import Shape
 
 MOST_POOLED_BYTES = 2**30
+
+# Before Linux 5.9, a write to a private page after a fork moves it away from the one that the GPU
+# has pinned. Shared pages never move, at the price that a child sees the parent's later writes.
+_KERNEL = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+_MAPPING = mmap.MAP_ANONYMOUS | (mmap.MAP_PRIVATE if _KERNEL >= (5, 9) else mmap.MAP_SHARED)
 
 
 class Pages:
@@ -29,7 +36,7 @@ class Pages:
 
     def __init__(self, size: int) -> None:
         try:
-            self.mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            self.mapping = mmap.mmap(-1, size, flags=_MAPPING)
         except (OSError, OverflowError) as error:
             raise OutOfMemoryError("mmap", detail=f"no room for {size:,} bytes: {error}") from None
         with suppress(OSError):  # huge pages pin and copy faster, where the kernel has them
@@ -44,6 +51,8 @@ class PinnedPool:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._pinned: dict[Pages, None] = {}
+        self._pinned_bytes = 0
+        self._counting = threading.RLock()
         self._loans: dict[int, tuple[weakref.ref[Any], Pages]] = {}
         self._host_bytes = mmap.PAGESIZE * os.sysconf("SC_PHYS_PAGES")
         self.limit = min(MOST_POOLED_BYTES, self._host_bytes // 8)
@@ -66,13 +75,13 @@ class PinnedPool:
         size = size_class(nbytes, mmap.PAGESIZE)
         pages = self.cache.take(size)
         if pages is None:
-            room = self.limit - size - sum(pages.size for _, pages in self._loans.copy().values())
+            room = self.limit - size - (self._pinned_bytes - self.cache.idle_bytes)
             if room < 0:
                 return np.empty(shape, dtype)
             self.cache.shrink(room)
             try:
                 pages = self.pin(size)
-            except OutOfMemoryError:
+            except DriverError:  # pinning is only for speed
                 return np.empty(shape, dtype)
         return self._lend(pages, shape, dtype)
 
@@ -86,6 +95,8 @@ class PinnedPool:
             pointer = runtime.ffi.cast("void *", pages.ptr)
             runtime.call("cudaHostRegister", pointer, size, runtime.lib.cudaHostRegisterPortable)
             self._pinned[pages] = None
+            with self._counting:
+                self._pinned_bytes += size
         return pages
 
     def unpin(self, unwanted: list[Pages]) -> None:
@@ -109,6 +120,8 @@ class PinnedPool:
 
     def _unregister(self, pages: Pages) -> None:
         if self._pinned.pop(pages, False) is None:
+            with self._counting:
+                self._pinned_bytes -= pages.size
             runtime = self._gpu.runtime
             runtime.call("cudaHostUnregister", runtime.ffi.cast("void *", pages.ptr))
 

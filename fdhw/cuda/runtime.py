@@ -17,6 +17,7 @@ from fdhw.libraries import Library
 
 if TYPE_CHECKING:
     from fdhw.cuda.device import Device
+    from fdhw.cuda.queues import Queue
 
 logger = logging.getLogger("fdhw")
 
@@ -30,6 +31,10 @@ _NOTHING_TO_DO = nullcontext()
 class _ThreadState(threading.local):
     # While this thread captures a graph: the frees that must wait for the capture's end.
     postponed: list[Callable[[], object]] | None = None
+
+
+class _Choice(threading.local):
+    queue: Queue | None = None  # where this thread's array methods run, in Stream.current
 
 
 this_thread = _ThreadState()
@@ -123,6 +128,7 @@ class Gpu:
         self.runtime = runtime
         self.index = index
         self.is_alone = False
+        self.choice = _Choice()
         self.devices: dict[int, weakref.ref[Device]] = {}
         # Waiting for the whole GPU would invalidate a capture on any thread, so they take turns.
         self.capture_lock = threading.RLock()
@@ -160,6 +166,22 @@ class Gpu:
         finally:
             if pending:  # the switch of device failed, and handles can be freed without it
                 _run_all(pending)
+
+    @contextmanager
+    def capturing(self) -> Iterator[None]:
+        """Keep frees and device-wide waits from invalidating a capture, ours or torch's."""
+        refuse_in_capture("start another capture")
+        postponed: list[Callable[[], object]] = []
+        try:
+            with self.capture_lock:
+                this_thread.postponed = postponed
+                try:
+                    yield
+                finally:
+                    this_thread.postponed = None
+        finally:
+            for step in postponed:
+                unattended(step)
 
     @contextmanager
     def allocating(self) -> Iterator[None]:

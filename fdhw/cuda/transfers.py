@@ -12,7 +12,7 @@ from fdhw import libraries
 from fdhw.cuda.pinned import Pages, PinnedPool
 from fdhw.cuda.queues import Queue, new_event
 from fdhw.cuda.runtime import Gpu, refuse_in_capture, unattended
-from fdhw.errors import InputError, OutOfMemoryError
+from fdhw.errors import DriverError, InputError, OutOfMemoryError
 from fdhw.host import HostArray
 
 # docs/cuda.md gives the reason for each figure.
@@ -139,7 +139,7 @@ class Transfers:
         with self._lock:
             try:
                 self._grow(min(RING_CHUNKS, max(2, -(-nbytes // CHUNK_BYTES))))
-            except OutOfMemoryError:
+            except DriverError:  # the ring is only for speed
                 if not self._ring:
                     return False
             try:

@@ -131,7 +131,8 @@ cudaError_t cudaGetDevice(int *device) {
 }
 
 static cudaError_t check_device(stub_call_t *call, int device) {
-    return answer(call, device >= 0 && device < stub.devices ? cudaSuccess : cudaErrorInvalidDevice);
+    bool exists = device >= 0 && device < stub.devices;
+    return answer(call, exists ? cudaSuccess : cudaErrorInvalidDevice);
 }
 
 cudaError_t cudaSetDevice(int device) {

@@ -16,7 +16,7 @@ static uint64_t last_capture_id;
 
 #define EACH_STREAM(stream)                                                                        \
     for (stub_object_t *object = NULL; captures && (object = stub_next(&stub, object));)           \
-        for (stream_t *stream = object->kind == &STREAM ? object->data : NULL; stream; stream = NULL)
+        for (stream_t *stream = object->data; stream && object->kind == &STREAM; stream = NULL)
 
 capture_t *find_capture(uint64_t id) {
     capture_t *capture = captures;
@@ -56,7 +56,8 @@ cudaError_t check_unsafe_call(void) {
 static bool invalidate_on(int device, bool only_blocking) {
     bool found = false;
     EACH_STREAM(stream) {
-        if (stream->capture && stream->device == device && (!only_blocking || stream->kind == BLOCKING))
+        if (stream->capture && stream->device == device &&
+            (!only_blocking || stream->kind == BLOCKING))
             found = stream->capture->invalidated = true;
     }
     return found;
@@ -89,13 +90,15 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t handle, enum cudaStreamCaptureMo
     if (stream->kind == LEGACY) return answer(&call, cudaErrorStreamCaptureUnsupported);
     if (stream->capture) return answer(&call, cudaErrorIllegalState);
     capture_t *capture = zeroed(sizeof *capture);
-    *capture = (capture_t){captures, ++last_capture_id, this_thread()->id, stream, mode, false, {0}};
+    *capture = (capture_t){.next = captures, .id = ++last_capture_id, .thread = this_thread()->id,
+                           .origin = stream, .mode = mode};
     stream->capture = captures = capture;
     stream->last_captured = 0;
     return cudaSuccess;
 }
 
-cudaError_t cudaStreamIsCapturing(cudaStream_t handle, enum cudaStreamCaptureStatus *pCaptureStatus) {
+cudaError_t cudaStreamIsCapturing(cudaStream_t handle,
+                                  enum cudaStreamCaptureStatus *pCaptureStatus) {
     CUDA_CALL(call, "stream=%p", (void *)handle);
     stream_t *asked = get_stream(&call, handle);
     if (call.status || !pCaptureStatus) return answer(&call, cudaErrorInvalidValue);
@@ -155,7 +158,8 @@ static stub_object_t *get_graph(stub_call_t *call, const stub_kind_t *kind, void
 static cudaError_t instantiate(stub_call_t *call, cudaGraphExec_t *place, cudaGraph_t handle) {
     stub_object_t *graph = get_graph(call, &GRAPH, handle);
     if (call->status || !place) return answer(call, cudaErrorInvalidValue);
-    stub_object_t *made = new_graph(call, &EXECUTABLE, graph->device, &((graph_t *)graph->data)->nodes);
+    const graph_t *source = graph->data;
+    stub_object_t *made = new_graph(call, &EXECUTABLE, graph->device, &source->nodes);
     if (made) *place = (cudaGraphExec_t)(uintptr_t)made->address;
     return (cudaError_t)call->status;
 }

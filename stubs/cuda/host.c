@@ -6,7 +6,7 @@
 #include "cuda/gpu.h"
 
 #define EACH_RANGE(range, work)                                                                    \
-    for (range_t *range = (range_t *)(work)->ranges; range < (work)->ranges + (work)->count; range++)
+    for (range_t *range = (range_t *)work->ranges; range < work->ranges + work->count; range++)
 #define EACH_PENDING(other)                                                                        \
     for (size_t place = 0; place < pending.count; place++)                                         \
         for (work_t *other = pending.items[place]; other; other = NULL)

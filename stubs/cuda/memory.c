@@ -100,7 +100,8 @@ static stub_object_t *live_memory(const void *pointer) {
 cudaError_t cudaHostUnregister(void *ptr) {
     CUDA_CALL(call, "address=%p", ptr);
     stub_object_t *memory = live_memory(ptr);
-    if (!memory) return answer(&call, ptr ? cudaErrorHostMemoryNotRegistered : cudaErrorInvalidValue);
+    if (!memory)
+        return answer(&call, ptr ? cudaErrorHostMemoryNotRegistered : cudaErrorInvalidValue);
     return release(&call, &REGISTERED_MEMORY, ptr);
 }
 

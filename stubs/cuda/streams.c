@@ -205,13 +205,14 @@ static cudaError_t join_capture(stream_t *stream, const event_t *event) {
     return own ? cudaErrorStreamCaptureMerge : cudaErrorStreamCaptureImplicit;
 }
 
-cudaError_t cudaStreamWaitEvent(cudaStream_t stream_handle, cudaEvent_t handle, unsigned int flags) {
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream_handle, cudaEvent_t handle, unsigned flags) {
     CUDA_CALL(call, "stream=%p event=%p", (void *)stream_handle, (void *)handle);
     stub_object_t *object = get_event(&call, handle);
     stream_t *stream = get_stream(&call, stream_handle);
     if (call.status || flags) return answer(&call, cudaErrorInvalidValue);
     const event_t *event = object->data;
-    if (!event->point || answer(&call, join_capture(stream, event))) return (cudaError_t)call.status;
+    if (!event->point || answer(&call, join_capture(stream, event)))
+        return (cudaError_t)call.status;
     work_t *work = new_work(call.function, MARKER, NULL, 0);
     work->awaited = event->point;
     return submit(&call, stream, work, NULL);
@@ -258,7 +259,8 @@ cudaError_t cudaEventElapsedTime(float *ms, cudaEvent_t start, cudaEvent_t end) 
     if (call.status || objects[0]->device != objects[1]->device)
         return answer(&call, cudaErrorInvalidResourceHandle);
     const event_t *first = objects[0]->data, *second = objects[1]->data;
-    if (!first->point || !second->point || ((first->flags | second->flags) & cudaEventDisableTiming))
+    bool is_untimed = (first->flags | second->flags) & cudaEventDisableTiming;
+    if (!first->point || !second->point || is_untimed)
         return answer(&call, cudaErrorInvalidResourceHandle);
     if (first->capture || second->capture) return answer(&call, cudaErrorCapturedEvent);
     if (!is_reached(&call, first) || !is_reached(&call, second))

@@ -81,7 +81,7 @@ static void mark(work_list_t *list, uint64_t id) {
     if (found) (*found)->marked = true;
 }
 
-/* Marks all that marked work waits for. The default stream and blocking ones wait for each other. */
+/* Marks all that marked work waits for. Legacy and blocking streams wait for each other. */
 static void spread_marks(work_list_t *list) {
     uint64_t devices_awaiting[3] = {0}; /* by the kind of stream that is waited for */
     for (size_t i = list->count; i--;) {
@@ -129,7 +129,8 @@ bool is_stream_busy(const stream_t *stream) {
 
 static const range_t *conflict(const work_t *earlier, const range_t *range) {
     for (const range_t *other = earlier->ranges; other < earlier->ranges + earlier->count; other++)
-        if (other->memory == range->memory && (other->write || range->write) && overlap(other, range))
+        if (other->memory == range->memory && (other->write || range->write) &&
+            overlap(other, range))
             return other;
     return NULL;
 }

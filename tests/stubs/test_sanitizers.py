@@ -11,6 +11,11 @@ import pytest
 from tests.support import ROOT, missing, run_python
 
 SUITES = [
+    "tests/cuda/test_answers.py",
+    "tests/cuda/test_interop.py",
+    "tests/cuda/test_stub.py",
+    "tests/cuda/test_transfers.py::test_sizes_around_each_chunk_edge",
+    "tests/cuda/test_transfers.py::test_each_size_takes_its_route",
     "tests/paddle_mobile/test_net.py",
     "tests/paddle_mobile/test_stub.py",
     "tests/stubs/test_controls.py",
