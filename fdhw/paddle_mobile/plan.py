@@ -105,9 +105,9 @@ class Plan:
 
     def _input(self, info: TensorInfo) -> TensorInfo:
         """Without ``lod_mode`` the library works out every shape once, at load."""
-        if self.options.lod_mode:
+        if self.options.lod_mode or not info.shape:  # a scalar is refused with the other shapes
             return info
-        (batch, *rest), wanted = info.shape or (), self.options.batch_size
+        (batch, *rest), wanted = info.shape, self.options.batch_size
         if -1 in rest or batch not in (-1, wanted):
             raise Refusal(
                 f"lod_mode=False and batch_size={wanted} would fix input {info.name!r} of shape "

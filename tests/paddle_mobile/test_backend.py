@@ -129,6 +129,12 @@ def test_without_lod_mode_the_batch_is_fixed(stub_paddle_mobile):
             load(Builder(*shape).add("relu"), lod_mode=False)
 
 
+@pytest.mark.parametrize("lod_mode", [True, False])
+def test_a_scalar_input_is_refused(lod_mode):
+    with pytest.raises(fdhw.ModelError, match=r"'x' has shape \(\)"):
+        load(Builder().add("relu"), lod_mode=lod_mode)
+
+
 def test_an_optimised_dense_layer_keeps_to_batch_1(stub_paddle_mobile):
     with fdhw.load(CONVNET, optimize=True, batch_size=3) as model:
         with pytest.raises(fdhw.InputError, match=r"mul.*optimize=True.*batch 3"):
