@@ -27,7 +27,8 @@ For a backend, with ``device`` from ``Device._lease(choice)``:
 """
 
 from fdhw.cuda.arrays import CudaArray as DeviceArray
-from fdhw.cuda.device import Device, asarray, devices
+from fdhw.cuda.device import Device
+from fdhw.cuda.discovery import asarray, devices
 from fdhw.cuda.graphs import Graph
 from fdhw.cuda.streams import Event, Stream
 

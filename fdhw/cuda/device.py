@@ -15,16 +15,15 @@ from fdhw.arrays import DeviceArray, Memory
 from fdhw.buffers import Buffer
 from fdhw.cuda import borrowing, runtime
 from fdhw.cuda.arrays import CudaArray, PinnedArray, PinnedMemory, check_writable
-from fdhw.cuda.memory import Allocator, BorrowedMemory, CudaMemory, OwnMemory
+from fdhw.cuda.memory import Allocator, Block, BorrowedMemory, CudaMemory, OwnMemory
 from fdhw.cuda.pinned import PinnedPool
 from fdhw.cuda.queues import Queue
-from fdhw.cuda.runtime import LEGACY_STREAM, Runtime, refuse_in_capture, unattended
+from fdhw.cuda.runtime import LEGACY_STREAM, refuse_in_capture, unattended
 from fdhw.cuda.streams import Stream
 from fdhw.cuda.transfers import PINNED_RESULTS_FROM, Transfers
 from fdhw.dtypes import as_dtype
-from fdhw.errors import DriverError, InputError, UnavailableError
+from fdhw.errors import InputError
 from fdhw.host import HostArray, cleaned
-from fdhw.info import DeviceInfo
 from fdhw.options import flag, integer
 from fdhw.shapes import MAX_RANK, Shape, ShapeLike, as_shape
 
@@ -58,7 +57,7 @@ class Device(core.Device):
         cudart = runtime.load(library)
         self.library = cudart.library
         self._gpu = gpu = cudart.gpu(index)
-        name, memory, self.compute_capability = _properties(cudart, index)
+        name, memory, self.compute_capability = cudart.properties(index)
         if cache_limit is None:
             cache_limit = min(memory // 4, _MOST_CACHED_BYTES)
         self._allocator = Allocator(gpu, cache_limit)
@@ -120,26 +119,24 @@ class Device(core.Device):
 
     def upload(self, array: Any) -> CudaArray:
         """Return a copy of ``array`` on this device. The original may be reused at once."""
-        if type(array) is not np.ndarray or not array.size or array.ndim > MAX_RANK:
+        queue = self._choice.queue or self._queue
+        if type(array) is not np.ndarray or not array.size or array.ndim > MAX_RANK or queue.graph:
             return cast(CudaArray, super().upload(array))
-        # The tuned path: a new array matches its source, so it needs few checks.
-        dtype, queue = as_dtype(array.dtype), self._choice.queue or self._queue
+        # The tuned path starts the copy first, and makes its Python objects while the GPU works.
+        dtype = as_dtype(array.dtype)
         if not (array.dtype is dtype and array.flags.carray):
             array = cleaned(array, dtype)
         self._hold()
         try:
-            memory = OwnMemory(self, self._allocator.take(array.nbytes, queue), array.nbytes)
-            memory._hold()
+            block = self._allocator.take(array.nbytes, queue)
             try:
-                self._send(queue, memory, memory.ptr, array)
+                self._send(queue, block, block.ptr, array)
             except BaseException:
-                memory.close()
+                self._allocator.cache.put(block)
                 raise
-            finally:
-                memory._drop()
+            return CudaArray(self, OwnMemory(self, block, array.nbytes), array.shape, dtype)
         finally:
             self._drop()
-        return CudaArray(self, memory, array.shape, dtype)
 
     def pinned(self, shape: ShapeLike, dtype: DTypeLike) -> HostArray:
         """Return an uninitialised numpy array that copies at the link's full speed.
@@ -290,7 +287,7 @@ class Device(core.Device):
             check_writable(target, "the array")
         self._send(queue, memory, memory.ptr + target._offset, source)
 
-    def _send(self, queue: Queue, memory: CudaMemory, ptr: int, source: HostArray) -> None:
+    def _send(self, queue: Queue, memory: CudaMemory | Block, ptr: int, source: HostArray) -> None:
         with self._gpu.current():
             queue.before(memory.usage, True)
             try:
@@ -348,56 +345,3 @@ class Device(core.Device):
             self._allocator.cache.close,
             self._pool.release,
         )
-
-
-def devices() -> list[DeviceInfo]:
-    """Return the GPUs that can be used; none where CUDA is missing."""
-    try:
-        cudart = runtime.load()
-        return [DeviceInfo("cuda", i, *_properties(cudart, i)[:2]) for i in range(cudart.count())]
-    except (UnavailableError, DriverError):
-        return []
-
-
-def asarray(array: Any, *, device: Device | None = None) -> CudaArray:
-    """Borrow another library's GPU array, with no copy. It is kept alive while it is in use.
-
-    Without ``device``, one is opened that lasts as long as the arrays on it.
-    """
-    what = "the array"
-    if not isinstance(device, Device | None):
-        raise InputError(f"device must be an fdhw.cuda.Device, not {device!r}")
-    if isinstance(array, CudaArray):
-        (device or array._device)._adopt_device_array(array, what, writable=False)
-        return array
-    if device is None:
-        cudart = runtime.load()
-        if (index := borrowing.gpu_index(array, cudart, what)) is not None:
-            device = _implicit_device(cudart, index)
-    borrowed = None
-    if device is not None:
-        device._check_open()
-        borrowed = borrowing.borrow(device, array, what, write=False, copy=False)
-    if borrowed is None:
-        raise InputError(
-            f"this {type(array).__name__} offers neither DLPack nor __cuda_array_interface__ on a "
-            "GPU, so it cannot be borrowed; Device.upload copies a host array"
-        )
-    borrowed._memory.usage.shared_with = borrowed._device._default_queue()
-    return borrowed
-
-
-def _implicit_device(cudart: Runtime, index: int) -> Device:
-    for device in cudart.gpu(index).open_devices():
-        if device._is_implicit:
-            return device
-    device = Device(index)
-    device._is_implicit = True
-    return device
-
-
-def _properties(cudart: Runtime, index: int) -> tuple[str, int, tuple[int, int]]:
-    """Return a GPU's name, memory and compute capability. This creates no context on it."""
-    found = cudart.get("cudaGetDeviceProperties", "struct cudaDeviceProp", index)
-    name = cudart.ffi.string(found.name).decode(errors="replace")
-    return name, found.totalGlobalMem, (found.major, found.minor)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fdhw.arrays import Memory
 from fdhw.cuda.cache import BlockCache, size_class
@@ -145,8 +145,12 @@ class Allocator:
 
 
 def _free(gpu: Gpu, blocks: list[Block]) -> None:
-    """Free blocks. ``cudaFree`` itself waits for the work that is pending on the GPU."""
+    """Free blocks after our work on them. ``cudaFree`` waits for other libraries' by itself."""
     runtime = gpu.runtime
-    pointers: list[Any] = [runtime.ffi.cast("void *", block.ptr) for block in blocks]
+    pointers = [runtime.ffi.cast("void *", block.ptr) for block in blocks]
+    busy = {queue for block in blocks for queue in block.usage.busy_queues()}
     if pointers:
-        gpu.release(*(partial(runtime.call, "cudaFree", pointer) for pointer in pointers))
+        gpu.release(
+            *(queue.drain for queue in busy),
+            *(partial(runtime.call, "cudaFree", pointer) for pointer in pointers),
+        )

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("fdhw")
 
+VARIABLE = "FDHW_CUDART"
 LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
 
 _SUPPORTED_VERSIONS = (12, 13)
@@ -110,6 +111,12 @@ class Runtime:
                 f"{self.library.path} finds no usable GPU ({error}); {advice}"
             ) from error
         return count
+
+    def properties(self, index: int) -> tuple[str, int, tuple[int, int]]:
+        """Return a GPU's name, memory and compute capability. This creates no context on it."""
+        found = self.get("cudaGetDeviceProperties", "struct cudaDeviceProp", index)
+        name = self.ffi.string(found.name).decode(errors="replace")
+        return name, found.totalGlobalMem, (found.major, found.minor)
 
     def gpu(self, index: int) -> Gpu:
         """Return the state that all ``Device`` objects for one GPU share."""
@@ -244,20 +251,22 @@ _runtimes_lock = threading.RLock()
 
 def load(library: Any = None) -> Runtime:
     """Return the runtime that a ``library=`` option, the environment or the system chooses."""
-    chosen = libraries.chosen_path(library, "FDHW_CUDART")
+    chosen = libraries.chosen_path(library, VARIABLE)
     with _runtimes_lock:
         opened = libraries.substitute_for("cuda")
-        if opened is None and chosen is None:
-            opened = _open(_find())
-        elif opened is None and chosen is not None:
-            try:
-                opened = _open(os.path.realpath(chosen[0]))
-            except UnavailableError as error:
-                raise UnavailableError(f"the libcudart from {chosen[1]}: {error}") from None
+        if opened is None:
+            opened = _open(_find()) if chosen is None else _open_chosen(*chosen)
         runtime = _runtimes.get(opened)
         if runtime is None:
             runtime = _runtimes[opened] = Runtime(opened)
         return runtime
+
+
+def _open_chosen(path: os.PathLike[str], chooser: str) -> Library:
+    try:
+        return _open(os.path.realpath(path))
+    except UnavailableError as error:
+        raise UnavailableError(f"the libcudart from {chooser}: {error}") from None
 
 
 @cache

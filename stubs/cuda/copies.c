@@ -18,8 +18,9 @@ static cudaError_t copy(stub_call_t *call, void *dst, const void *src, size_t co
     range_t ranges[] = {{.address = (uintptr_t)dst, .size = count, .write = true},
                         {.address = (uintptr_t)src, .size = count}};
     range_t *target = &ranges[0], *source = &ranges[1];
-    if (!dst || !src || !locate(call, target, kind, kind & cudaMemcpyHostToDevice) ||
-        !locate(call, source, kind, kind & cudaMemcpyDeviceToHost))
+    bool within = kind == cudaMemcpyDeviceToDevice;
+    if (!dst || !src || !locate(call, target, kind, within || kind == cudaMemcpyHostToDevice) ||
+        !locate(call, source, kind, within || kind == cudaMemcpyDeviceToHost))
         return answer(call, cudaErrorInvalidValue);
     if (dst != src && overlap(target, source))
         stub_violation(call, "race", "was given ranges that overlap");

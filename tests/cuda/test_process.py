@@ -38,11 +38,11 @@ def test_a_library_that_is_already_loaded_wins(tmp_path):
 
 def test_a_choice_that_does_not_load_is_an_error(monkeypatch, tmp_path):
     monkeypatch.setenv("FDHW_CUDART", str(tmp_path / "absent.so"))
-    with pytest.raises(fdhw.UnavailableError, match=r"FDHW_CUDART.*absent\.so"):
-        cuda.Device()
+    for use in cuda.Device, cuda.devices:
+        with pytest.raises(fdhw.UnavailableError, match=r"FDHW_CUDART.*absent\.so"):
+            use()
     with pytest.raises(fdhw.UnavailableError, match="not a supported CUDA runtime"):
         cuda.Device(library=libraries.NATIVE_DIR / "libfdhw_copier_shim.so")
-    assert cuda.devices() == []
     with testing.stub_cuda() as gpu, cuda.Device(library="absent.so") as device:
         assert device.library is gpu.library
 

@@ -1,0 +1,66 @@
+"""Find GPUs: all of them, or the one that another library's array is on."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from fdhw import libraries
+from fdhw.cuda import borrowing, runtime
+from fdhw.cuda.arrays import CudaArray
+from fdhw.cuda.device import Device
+from fdhw.cuda.runtime import Runtime
+from fdhw.errors import InputError, UnavailableError
+from fdhw.info import DeviceInfo
+
+
+def devices(*, library: str | os.PathLike[str] | None = None) -> list[DeviceInfo]:
+    """List the GPUs: none where CUDA is missing, but a chosen library that fails is an error."""
+    try:
+        cudart = runtime.load(library)
+    except UnavailableError:
+        if libraries.chosen_path(library, runtime.VARIABLE):
+            raise
+        return []
+    try:
+        count = cudart.count()
+    except UnavailableError:
+        return []
+    return [DeviceInfo("cuda", index, *cudart.properties(index)[:2]) for index in range(count)]
+
+
+def asarray(array: Any, *, device: Device | None = None) -> CudaArray:
+    """Borrow another library's GPU array, with no copy. It is kept alive while it is in use.
+
+    Without ``device``, one is opened that lasts as long as the arrays on it.
+    """
+    what = "the array"
+    if not isinstance(device, Device | None):
+        raise InputError(f"device must be an fdhw.cuda.Device, not {device!r}")
+    if isinstance(array, CudaArray):
+        (device or array._device)._adopt_device_array(array, what, writable=False)
+        return array
+    if device is None:
+        cudart = runtime.load()
+        if (index := borrowing.gpu_index(array, cudart, what)) is not None:
+            device = _implicit_device(cudart, index)
+    borrowed = None
+    if device is not None:
+        device._check_open()
+        borrowed = borrowing.borrow(device, array, what, write=False, copy=False)
+    if borrowed is None:
+        raise InputError(
+            f"this {type(array).__name__} offers neither DLPack nor __cuda_array_interface__ on a "
+            "GPU, so it cannot be borrowed; Device.upload copies a host array"
+        )
+    borrowed._memory.usage.shared_with = borrowed._device._default_queue()
+    return borrowed
+
+
+def _implicit_device(cudart: Runtime, index: int) -> Device:
+    for device in cudart.gpu(index).open_devices():
+        if device._is_implicit:
+            return device
+    device = Device(index)
+    device._is_implicit = True
+    return device
