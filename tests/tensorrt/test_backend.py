@@ -297,6 +297,17 @@ def test_closing_the_models_stream_is_an_error_and_no_crash(trt):
             model.infer(rows(2))
 
 
+def test_a_model_in_a_cycle_is_collected_with_graphs_in_flight(trt):
+    model = fdhw.load(STATIC)
+    model.cycle = model, model.device.upload(rows(2)), model.device.empty((2, 3), "float32")
+    for _ in range(4):
+        model.enqueue(model.cycle[1], out=model.cycle[2])
+    assert trt.pending
+    del model
+    gc.collect()
+    assert trt.allocations == trt.handles == trt.violations == []
+
+
 def test_after_100_opens_and_closes_nothing_is_left(trt):
     plan, closed, natives = doubler(), [], []
     gc.disable()

@@ -223,10 +223,9 @@ def test_fp16_does_not_round_the_arithmetic_of_shapes(steps):
     assert run_in_half(source, x=x)[0].shape == (1, 6968)
     assert build_engine(source, fp16=True, shapes={"x": [x.shape] * 3}).startswith(b"vtrt")
     with half.converted(OnnxSource(fdhw.Source(source))) as (data, _):
-        assert onnx.TensorProto.FLOAT16 in {
-            value.type.tensor_type.elem_type
-            for value in onnx.load_from_string(data).graph.value_info
-        }
+        nodes = onnx.load_from_string(data).graph.node
+    # The data is cast on its way in and out, and never back to float32 just for its shape.
+    assert len({node.input[0] for node in nodes if node.op_type in ("Shape", "Resize")}) == 1
 
 
 def test_a_plan_that_does_not_load_here_gives_tensorrts_reason():

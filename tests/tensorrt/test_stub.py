@@ -139,7 +139,15 @@ def test_a_graph_needs_a_first_run_and_an_unchanged_context(trt, raw):
     assert not trt.violations
     context.set_input_shape("x", (1, 3))
     graph.run()
-    expect_violation(trt, "stale graph")
+    expect_violation(trt, "other shapes")
+    other = context.engine.create_execution_context()
+    bind(other, x, y)
+    assert other.execute_async_v3(stream.handle)
+    with stream.capture() as graph:
+        assert other.execute_async_v3(stream.handle)
+    del other
+    graph.run()
+    expect_violation(trt, "destroyed")
 
 
 def test_a_prebuilt_engine_gives_zeros_or_the_stubs_compute(stub_tensorrt):

@@ -11,7 +11,7 @@ from fdhw.backends.tensorrt import log
 from fdhw.backends.tensorrt.flavor import Flavor
 from fdhw.backends.tensorrt.profiles import Bounds, Profile
 from fdhw.backends.tensorrt.signature import Signature, as_sizes, tensor_info
-from fdhw.errors import ModelError
+from fdhw.errors import Error, ModelError
 
 
 class Engine:
@@ -31,14 +31,7 @@ class Engine:
         # A plan from behind a header is copied: NVIDIA promises nothing for a misaligned one.
         native = self.native = self.runtime.deserialize_cuda_engine(bytes(plan))
         if native is None:
-            error = log.model_refused("deserialize_cuda_engine", f"{flavor} cannot load {title}")
-            if not isinstance(error, ModelError):
-                raise error
-            if re.search("host ?code", str(error), re.IGNORECASE):
-                raise ModelError(f"{error}. If you trust the file, pass allow_host_code=True")
-            raise ModelError(
-                f"{error}. An engine needs the GPU, TensorRT and plugins it was built for"
-            )
+            raise _refusal(f"{flavor} cannot load {title}")
         names = [native.get_tensor_name(place) for place in range(native.num_io_tensors)]
         inputs = [name for name in names if native.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
         infos = {
@@ -115,3 +108,12 @@ class Engine:
 
     def __del__(self) -> None:
         self._settings = ()  # TensorRT wants these gone before the engine
+
+
+def _refusal(problem: str) -> Error:
+    error = log.model_refused("deserialize_cuda_engine", problem)
+    if not isinstance(error, ModelError):
+        return error
+    if re.search("host ?code", str(error), re.IGNORECASE):
+        return ModelError(f"{error}. If you trust the file, pass allow_host_code=True")
+    return ModelError(f"{error}. An engine needs the GPU, TensorRT and plugins it was built for")

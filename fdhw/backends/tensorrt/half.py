@@ -14,6 +14,8 @@ import numpy as np
 from fdhw.backends.tensorrt.onnx_source import OnnxSource
 from fdhw.errors import ModelError, UnavailableError
 
+_SHAPE_QUERIES = ("Shape", "Size")
+
 
 @contextmanager
 def converted(source: OnnxSource) -> Iterator[tuple[bytes, Path | None]]:
@@ -65,13 +67,15 @@ def _shape_arithmetic(onnx: Any, graph: Any) -> list[str]:
     """Name the nodes that compute sizes and scales. float16 would round 2049 to 2048."""
     from_data = {value.name for value in graph.input}
     for node in graph.node:
-        reads_data = node.op_type not in ("Shape", "Size") and from_data.intersection(node.input)
+        reads_data = node.op_type not in _SHAPE_QUERIES and from_data.intersection(node.input)
         if reads_data or any(attribute.HasField("g") for attribute in node.attribute):
             from_data.update(filter(None, node.output))
     integers = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
     needed: set[str] = set()
     names = []
     for place, node in reversed(list(enumerate(graph.node))):
+        if node.op_type in _SHAPE_QUERIES:
+            continue
         if node.op_type in ("Resize", "Upsample"):
             needed.update(filter(None, node.input[1:]))
         to_integer = node.op_type == "Cast" and any(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import math
 import weakref
@@ -48,6 +49,9 @@ class IExecutionContext(Part):
         self._needs_scratch = strategy == ExecutionContextAllocationStrategy.USER_MANAGED
         self._scratch: Spans = []
         self._shapes: dict[str, Shape] = {}
+        self._values: dict[str, Shape] = {}  # of the shape tensors, when last read
+        # Dies with this. The collector clears weak references to a cycle before its finalizers run.
+        self._life = np.empty(0)
         self._addresses: dict[str, int] = {}
         self._allocators: dict[str, Any] = {}
         self._resolved: tuple[object, list[TensorInfo]] = (None, [])
@@ -212,11 +216,13 @@ class IExecutionContext(Part):
 
     def _watch(self) -> Callable[[], None]:
         """Return a check for each replay of a graph, which relies on its context as captured."""
-        context, machine, shapes = weakref.ref(self), self._machine, self._state()
+        life, machine = weakref.ref(self._life), self._machine
+        settings = self._shapes, self._values
+        captured = copy.deepcopy(settings)
 
         def check() -> None:
-            if (live := context()) is None or live._state() != shapes:
-                change = "was destroyed" if live is None else "was given other shapes"
+            if life() is None or settings != captured:
+                change = "was destroyed" if life() is None else "was given other shapes"
                 machine._report("stale graph", f"a graph ran after its context {change}")
 
         return check
@@ -261,7 +267,8 @@ class IExecutionContext(Part):
         if self._resolved[0] != state:
             values = self._shape_values()
             for name, array in values.items():
-                self._check_profile(name, array.ravel().tolist())
+                self._values[name] = tuple(array.ravel().tolist())
+                self._check_profile(name, self._values[name])
             self._resolved = state, _outputs(self.engine, self._input_shapes(), values)
         return self._resolved[1]
 

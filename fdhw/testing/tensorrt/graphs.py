@@ -110,6 +110,8 @@ class Graph:
 
                 options = onnxruntime.SessionOptions()
                 options.intra_op_num_threads, options.log_severity_level = 1, 4
+                # Its fusions have crashed the process on a valid float16 graph.
+                options.graph_optimization_level = onnxruntime.GraphOptimizationLevel(0)
                 session = onnxruntime.InferenceSession(self.data, options, ["CPUExecutionProvider"])
                 return session.run  # type: ignore[no-any-return]
         except Exception:  # it is missing, or lacks a kernel: the slower evaluator has them all
