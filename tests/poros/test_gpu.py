@@ -11,7 +11,6 @@ from torch import nn
 import fdhw
 from fdhw import ModelError, testing
 from fdhw.backends.poros import graphs
-from fdhw.backends.poros.guest import quietly
 from fdhw.backends.poros.watching import obstacle_to_capture
 from tests.poros import models
 from tests.poros.models import X, exported, only, ramp, scripted
@@ -222,10 +221,11 @@ def test_fault_sweep():
     ],
 )
 def test_what_stands_in_the_way_of_a_graph(device, work, words):
-    x = torch.ones(2, 3, device=device)
-    with quietly():
-        obstacle = obstacle_to_capture(lambda: work(x), torch.device(device))
-    assert obstacle is None if words is None else words in obstacle
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            x = torch.ones(2, 3, device=device)
+            obstacle = obstacle_to_capture(partial(work, x), torch.device(device))
+        assert obstacle is None if words is None else words in obstacle
 
 
 @pytest.mark.gpu

@@ -238,6 +238,39 @@ def test_all_of_a_module_moves_to_its_device(store, frozen):
     assert (result.device, result.shape) == (meta, (2, 3))
 
 
+class Remembers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.last = torch.zeros(2, 3)
+
+    def forward(self, x):
+        result, self.last = x - self.last, x
+        return result
+
+
+class AddsThroughViews(models.Counter):
+    def forward(self, x):
+        for part in [self.count.view(-1)[:1], x + 1]:
+            part.add_(1)
+        return x + self.count
+
+
+@pytest.mark.parametrize("inner", [models.Counter, Remembers, AddsThroughViews])
+def test_state_is_found_and_converted_in_a_submodule(inner):
+    program = load_program(fdhw.Source(nn.Sequential(inner())))
+    with quietly():
+        module = program.build(CPU, Variant(frozen=True, precision="half"))
+    assert not module.is_pure and module.needs_own_inputs
+    assert module.instantiate()(torch.ones(2, 3).half()).dtype == torch.float16
+
+
+def test_attention_is_not_taken_for_state():
+    x = ramp(2, 3, 8) / 50
+    with quietly():
+        tuner = replace(tuner_for(nn.TransformerEncoderLayer(8, 2, 16), x), fp16=True)
+        assert tuner.checked(Variant(frozen=True, precision="half")).module.is_pure
+
+
 def test_a_model_that_draws_random_numbers_still_runs():
     class Noisy(nn.Module):
         def forward(self, x):

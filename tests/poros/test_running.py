@@ -303,6 +303,14 @@ def test_state_starts_fresh_and_belongs_to_one_instance(source):
             assert [only(each.infer(X))[0, 0] for each in (twin, model)] == [2, 4]
 
 
+def test_a_model_loaded_in_inference_mode_runs_outside_it():
+    with torch.inference_mode():
+        model = load(models.Counter(), prewarm=[(X,)])
+        twin = model.clone()
+    with model, twin:
+        assert [only(each.infer(X))[0, 0] for each in (model, twin)] == [2, 2]
+
+
 def test_hooks_still_run():
     def double(module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
         return output * 2

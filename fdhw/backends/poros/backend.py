@@ -213,9 +213,7 @@ class PorosBackend(Backend):
             if job.is_learned:
                 inputs = [known.get(info.name) or _any_size(info) for info in inputs]
                 self._seen_inputs = tuple(known.get(each.name, each) for each in self._seen_inputs)
-                if [each.name for each in job.program.outputs] == [
-                    each.name for each in compiled.outputs
-                ]:
+                if _names(job.program.outputs) == _names(compiled.outputs):
                     self._seen_outputs = tuple(job.program.outputs)
         checks = job.options.long_to_int
         self._longs = [n for n, info in enumerate(inputs) if checks and info.dtype == np.int64]
@@ -278,6 +276,10 @@ def _import_torch() -> None:
         raise UnavailableError(
             f"this model needs torch, which does not import ({error}): pip install 'fdhw[torch]'"
         ) from error
+
+
+def _names(infos: Sequence[TensorInfo]) -> list[str]:
+    return [info.name for info in infos]
 
 
 def _any_size(info: TensorInfo) -> TensorInfo:

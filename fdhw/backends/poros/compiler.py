@@ -63,37 +63,42 @@ def compile_job(job: Job, choice: Any, stream: Any, leases: ExitStack) -> Compil
     device = leases.enter_context(placement.leased("cuda" if forced and choice is None else choice))
     if device.kind == "cpu" and (forced or stream is not None):
         raise InputError(f"{'TensorRT' if forced else 'a stream'} needs a GPU, not the CPU")
-    with quietly():
-        if job.prewarm is not None:
-            for arrays in job.prewarm.sets if job.options.long_to_int else ():
-                for name, array in zip(job.prewarm.signature.names, arrays, strict=True):
-                    check_fits_int32(array, f"input {name!r}")
-            job = replace(job, program=job.program.specialized(job.prewarm))
-        reason = _why_not_tensorrt(job, device, is_chosen=choice is not None)
-        reference = None
-        if reason is None and job.prewarm is not None:
-            try:
-                _check_lowerable(job)
-                reference = _reference(job, job.prewarm, device)
-                return _on_tensorrt(job, job.prewarm, reference, device, stream)
-            except NotPossibleError as error:
-                if forced:
-                    raise ModelError(f"the model cannot run on TensorRT: {error}") from error
-                reason = str(error)
-        if placement.torch_device(device) is None:
-            problem = f"torch {torch.__version__} cannot use {device}"
-            if choice is not None or stream is not None:
-                raise UnavailableError(
-                    f"the model needs torch to run it ({reason}), but {problem}: install a CUDA "
-                    "build of torch, or pass device='cpu'"
-                )
-            reason = f"{reason}; {problem}, so it runs on the CPU"
-            logger.warning("%s", reason)
-            device = leases.enter_context(placement.leased("cpu"))
-        plan = Plan("torch", str(reason))
-        if job.prewarm is None:
-            return Compiled(job, device, plan)
-        return _on_torch(job, job.prewarm, reference, device, stream, plan)
+    if job.prewarm is not None:
+        job = _specialized(job, job.prewarm)
+    reason = _why_not_tensorrt(job, device, is_chosen=choice is not None)
+    reference = None
+    if reason is None and job.prewarm is not None:
+        try:
+            _check_lowerable(job)
+            reference = _reference(job, job.prewarm, device)
+            return _on_tensorrt(job, job.prewarm, reference, device, stream)
+        except NotPossibleError as error:
+            if forced:
+                raise ModelError(f"the model cannot run on TensorRT: {error}") from error
+            reason = str(error)
+    if placement.torch_device(device) is None:
+        problem = f"torch {torch.__version__} cannot use {device}"
+        if choice is not None or stream is not None:
+            raise UnavailableError(
+                f"the model needs torch to run it ({reason}), but {problem}: install a CUDA "
+                "build of torch, or pass device='cpu'"
+            )
+        reason = f"{reason}; {problem}, so it runs on the CPU"
+        logger.warning("%s", reason)
+        device = leases.enter_context(placement.leased("cpu"))
+    plan = Plan("torch", str(reason))
+    if job.prewarm is None:
+        return Compiled(job, device, plan)
+    return _on_torch(job, job.prewarm, reference, device, stream, plan)
+
+
+@quietly()
+def _specialized(job: Job, prewarm: Prewarm) -> Job:
+    if job.options.long_to_int:
+        for arrays in prewarm.sets:
+            for name, array in zip(prewarm.signature.names, arrays, strict=True):
+                check_fits_int32(array, f"input {name!r}")
+    return replace(job, program=job.program.specialized(prewarm))
 
 
 def _why_not_tensorrt(job: Job, device: Device, *, is_chosen: bool) -> str | None:
@@ -114,6 +119,7 @@ def _why_not_tensorrt(job: Job, device: Device, *, is_chosen: bool) -> str | Non
     return None
 
 
+@quietly()
 def _check_lowerable(job: Job) -> None:
     try:
         count = job.program.count_operators()
@@ -127,6 +133,7 @@ def _check_lowerable(job: Job) -> None:
         )
 
 
+@quietly()
 def _reference(job: Job, prewarm: Prewarm, device: Device) -> Reference:
     where = placement.torch_device(device) or CPU
     if where.type == "cpu":
@@ -151,6 +158,7 @@ def _on_tensorrt(
     return Compiled(replace(job, engine=None), device, plan, runner, _outputs(reference))
 
 
+@quietly()
 def _on_torch(
     job: Job, prewarm: Prewarm, reference: Reference | None, device: Device, stream: Any, plan: Plan
 ) -> Compiled:

@@ -40,7 +40,8 @@ class Forward:
         self.layout = layout
         # The original's, where lower precision would otherwise change them.
         self.output_dtypes: Sequence[Any] = ()
-        self.call = module.instantiate()
+        with torch.inference_mode(False):  # or its state could change only in that mode
+            self.call = module.instantiate()
         self.is_direct = (
             variant.precision == "full" and signature.is_flat and not module.needs_own_inputs
         )

@@ -95,12 +95,13 @@ class GpuRunner(Runner):
                         self._deliver(tensor, target, waits, results)
                 finally:
                     stream._after(reads, ())
-                    if waits:
-                        stream.synchronize()
         except Error:
             raise
         except Exception as error:
             raise translated(error, f"torch failed on {stream.device}") from error
+        finally:
+            if waits:  # last, so that restoring torch's stream overlaps with the GPU's work
+                stream.synchronize()
         return results
 
     def _launch(self, inputs: Sequence[Any], waits: bool) -> Sequence[Tensor]:
@@ -150,8 +151,7 @@ class GpuRunner(Runner):
         dtype = dtypes.TORCH.to_numpy(tensor.dtype)
         if target is None or target.shape != shape or target.dtype != dtype:
             # The base class reports a target that does not fit.
-            target = stream.device._new_host_array(shape, dtype) if waits else None
-            target = stream.empty(shape, dtype) if target is None else target
+            target = (stream.device._new_host_array if waits else stream.empty)(shape, dtype)
         results.append(target)
         if isinstance(target, np.ndarray):
             stream._download(target, tensor.data_ptr())

@@ -19,8 +19,11 @@ _compiling = threading.RLock()
 
 @contextmanager
 def quietly() -> Iterator[list[warnings.WarningMessage]]:
-    """Collect warnings, such as TorchScript's deprecation, instead of showing them."""
-    with _compiling, warnings.catch_warnings(record=True) as caught:
+    """Collect warnings, such as TorchScript's deprecation, instead of showing them.
+
+    What the block makes must outlast a caller's inference mode, so that is suspended too.
+    """
+    with _compiling, torch.inference_mode(False), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield caught
 

@@ -94,7 +94,10 @@ class ScriptProgram(Program):
         if self._has_hooks:
             raise NotPossibleError("freezing would drop the module's hooks")
         module = self._load(_CPU)
-        return torch.jit.freeze(module) if hasattr(module, "training") else module
+        if not hasattr(module, "training"):
+            return module
+        # freeze's own wrapper hides the submodules whose attributes it had to keep.
+        return torch.jit._recursive.wrap_cpp_module(torch.jit.freeze(module)._c)
 
 
 def _fresh_forward(module: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,6 +19,8 @@ _READS_VALUES = {
     *("item", "tolist", "equal", "allclose", "is_nonzero"),
 }
 _ALLOCATES = {"softmax", "log_softmax", "sigmoid", "tanh", "linear", "addmm", "conv2d", "argmax"}
+_RETURNS_ALIAS = re.compile(r"\((\*|[a-z])(!| -> \*)?\)|dropout|type_as")
+_PLAIN = {"bool", "int", "float", "str", "Device", "NoneType"}
 _FLOAT32, _FLOAT16 = 6, 5  # how a graph numbers them
 
 
@@ -108,8 +111,38 @@ def is_opaque(graph: Any) -> bool:
 
 
 def has_state(frozen_graph: Any) -> bool:
-    """Tell whether a run changes the module. Freezing leaves only attributes that change."""
-    return bool(next(frozen_graph.inputs()).uses())
+    """Tell whether a run may change the module.
+
+    Freezing keeps every attribute that might change, but also one that was merely put in a list,
+    as attention's weights are. So follow whatever may share memory with one to where it is used.
+    """
+    shared = {next(frozen_graph.inputs()).unique()}
+    count = 0
+    while count != len(shared):  # a loop carries values back to earlier nodes
+        count = len(shared)
+        for node in nodes(frozen_graph):
+            blocks = list(node.blocks())
+            sources = [*node.inputs(), *(value for each in blocks for value in each.outputs())]
+            if not any(value.unique() in shared for value in sources):
+                continue
+            if _may_change(node, shared):
+                return True
+            if not node.kind().startswith("aten::") or _RETURNS_ALIAS.search(node.schema()):
+                results = [*node.outputs(), *(value for each in blocks for value in each.inputs())]
+                shared.update(each.unique() for each in results if str(each.type()) not in _PLAIN)
+    return False
+
+
+def _may_change(node: Any, shared: set[int]) -> bool:
+    if not node.kind().startswith("aten::"):
+        return node.kind() in {"prim::SetAttr", *_OPAQUE} or not node.kind().startswith("prim::")
+    if _operator(node) in ("batch_norm", "instance_norm"):  # their schemas do not admit it
+        return True
+    arguments = torch._C.parse_schema(node.schema()).arguments if "!" in node.schema() else ()
+    return any(
+        argument.is_write and (value.unique() in shared or str(value.type()) != "Tensor")
+        for argument, value in zip(arguments, node.inputs(), strict=False)
+    )
 
 
 def writes_to_inputs(graph: Any) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -94,18 +93,12 @@ class TorchCuda:
     def _record(self, work: Callable[[], Any], pool: Any) -> tuple[Any, Any]:
         # Not torch.cuda.graph, which waits for the whole GPU and empties the caller's caches.
         graph = torch.cuda.CUDAGraph()
-        collecting = gc.isenabled()
-        gc.disable()  # a finalizer's cudaFree would break the capture
-        try:
-            with self._gpu._gpu.capture_lock:
-                graph.capture_begin(pool=pool, capture_error_mode="thread_local")
-                try:
-                    results = work()
-                finally:
-                    graph.capture_end()
-        finally:
-            if collecting:
-                gc.enable()
+        with self._gpu._gpu.capturing():  # a free or a wait by fdhw would break the capture
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+            try:
+                results = work()
+            finally:
+                graph.capture_end()
         return graph, results
 
     def _own_capture_stream(self) -> Any:

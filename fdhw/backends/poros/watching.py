@@ -57,8 +57,12 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
         return False  # skipping it would import it, which takes seconds
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
-        self._note(op, args, kwargs or {}, result)
+        kwargs = kwargs or {}
+        with self:  # in inference mode, an operator arrives before it is split into its parts
+            result = op.decompose(*args, **kwargs)
+        if result is NotImplemented:
+            result = op(*args, **kwargs)
+            self._note(op, args, kwargs, result)
         return result
 
 
