@@ -80,9 +80,9 @@ class Runtime(Resource):
         with card.lock, ffi.from_buffer(data) as raw:
             card.wait()
             memory = self._own_memory(raw, label) if self._would_disturb_another() else None
+            if card.heap is not None:
+                card.heap.add_runtime(id(self), self._footprint())
             if memory is None:
-                if card.heap is not None:
-                    card.heap.add_runtime(id(self), self._footprint())
                 card.pooled.add(id(self))
             self.pointer = lib.bmrt_create(self.link.handle)
             if not self.pointer:
@@ -112,25 +112,25 @@ class Runtime(Resource):
         return pools and bool(self.link.card.pooled)
 
     def _own_memory(self, raw: Any, label: str) -> Any:
-        """Allocate all that the model needs, which keeps it out of the shared block."""
+        """Allocate what the model needs beside its weights, to keep it out of the shared block."""
         needs = self.link.ffi.new("bm_memory_needs_t *")
         if not self.link.lib.bmrt_get_bmodel_data_info(raw, len(raw), needs):
             raise DriverError("bmrt_get_bmodel_data_info", detail=f"for {label}")
-        for part in needs.parts[0:5]:
+        # Given memory for the weights, the library puts every network's at its start.
+        for part in (needs.parts[place] for place in (0, 1, 2, 4)):
             if (nbytes := part.size * max(part.number, 1)) > Device._max_bytes:
                 raise ModelError(
                     f"{label} needs 4 GiB or more in one piece, so with this SDK it must be the "
                     f"first model that is loaded on {self.device}"
                 )
-            if nbytes:
-                self._blocks.append(self.link.allocate(nbytes))
-                part.address = self._blocks[-1].address
+            self._blocks.append(self.link.allocate(max(nbytes, 1)))  # -1 is used as an address
+            part.address = self._blocks[-1].address
         return needs
 
     def _footprint(self) -> int:
         networks = self.model.networks.values()
         scratch = [network.scratch_bytes for network in networks]
-        shared = max(scratch) if self.share_memory else sum(scratch)
+        shared = 0 if self._blocks else max(scratch) if self.share_memory else sum(scratch)
         return self.model.payload_bytes + shared + _RUNTIME_OVERHEAD * len(networks)
 
     def _network_names(self) -> set[str]:

@@ -95,6 +95,14 @@ def test_any_batch_uses_the_stages_whose_other_axes_match(tpu):
             model(np.broadcast_to(np.float32(0), (2**22, 320)))
 
 
+def test_any_batch_moves_rows_that_the_chip_needs_aligned(tpu):
+    tpu.compute = lambda inputs: {"y_Relu": inputs["x"][:, [0, 1, 2, 0]]}
+    x = np.arange(385, dtype=np.float32)
+    with fdhw.load(path("conv_f32_bm1688"), any_batch=True) as model:
+        result = model(model.device.upload(x)[1:].reshape(2, 3, 8, 8))["y_Relu"]
+    np.testing.assert_array_equal(result[:, :3].ravel(), x[1:])
+
+
 def test_any_batch_refuses_outputs_that_do_not_follow_the_batch(tpu):
     detector = testing.bmodel([tensor("x", (-1, 4))], [tensor("boxes", (1, 200, 7))], stages=[1, 4])
     with pytest.raises(fdhw.ModelError, match=r"'boxes'.*does not follow the batch"):

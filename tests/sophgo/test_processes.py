@@ -52,7 +52,8 @@ def test_bm1688_with_one_core_either_core_and_both():
         both = fdhw.load(path("conv_2core_bm1688"), device=device)
         third = fdhw.load(path("conv_f32_bm1688"), device=device, cores=[1])
         assert bits(both(other.inputs)) == bits(other.outputs)
-        assert bits(third(x)) == bits(third.clone(cores=[0])(x)) == bits(model(x)) == bits(case.outputs)
+        for each in (third, third.clone(cores=[0]), model):
+            assert bits(each(x)) == bits(case.outputs)
 
         for cores in ([2], [0, 1], []):
             with pytest.raises(fdhw.InputError, match="core"):
@@ -150,6 +151,7 @@ def test_a_library_that_the_host_loaded_is_the_one_in_use():
             fdhw.sophgo.Device(simulator="bm1688")
         (case,) = cases("conv_f32")
         with fdhw.sophgo.Device.from_handle(handle) as device:
-            assert bits(fdhw.load(path("conv_f32"), device=device)(case.inputs)) == bits(case.outputs)
+            model = fdhw.load(path("conv_f32"), device=device)
+            assert bits(model(case.inputs)) == bits(case.outputs)
         bmlib.bm_dev_free(handle)
     """)

@@ -8,7 +8,7 @@ import pytest
 
 import fdhw
 from tests.sophgo.cases import DIGITS_MODEL, bits, cases, check_every_case, names_for, path
-from tests.support import digits_test_set
+from tests.support import ROOT, digits_test_set
 
 pytestmark = [pytest.mark.simulator, pytest.mark.usefixtures("simulated")]
 
@@ -188,6 +188,16 @@ def test_models_of_different_sizes_come_and_go_without_disturbing_each_other():
         check()
     models.popitem()[1].close()
     models.popitem()[1].close()
+
+
+def test_a_second_model_keeps_the_weights_of_each_of_its_networks():
+    def run():
+        with fdhw.load(ROOT / "examples/tiny_lm/tiny_lm.bmodel", simulator=True) as model:
+            return bits(model({t.name: np.ones(t.shape, t.dtype) for t in model.inputs}))
+
+    alone = run()
+    with load("multi_stage"):
+        assert run() == alone
 
 
 def test_a_thread_that_launched_nothing_can_synchronize(simulated):
