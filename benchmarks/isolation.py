@@ -7,7 +7,7 @@ accelerators do. The other returns arrays of its own, as torch and ONNX Runtime 
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -40,6 +40,17 @@ class Copy(fdhw.Backend):
         return out
 
 
+def with_two_copies(model: fdhw.Backend, x: Any, in_place: bool) -> Callable[[], object]:
+    """Copy the input and the result too, so that as much passes through the caches."""
+    staged, out = np.empty_like(x), np.empty_like(x) if in_place else None
+
+    def call() -> object:
+        staged[...] = x
+        return model.infer(staged, out=out)["y"].copy()
+
+    return call
+
+
 def main() -> int:
     print(machine())
     met = []
@@ -54,13 +65,12 @@ def main() -> int:
                     {
                         "in this process": partial(plain.infer, x),
                         "isolated": partial(isolated.infer, x),
-                        "one memory copy": x.copy,
+                        "in this process, with two copies": with_two_copies(plain, x, in_place),
                     },
                     calls=calls,
                 )
                 show(f"{label} in and out, results {title}", seconds)
-                added = seconds["isolated"] - seconds["in this process"]
-                beyond = (added - 2 * seconds["one memory copy"]) * 1e6
+                beyond = (seconds["isolated"] - seconds["in this process, with two copies"]) * 1e6
                 met.append(judge("microseconds added beyond two copies", beyond, at_most=150))
     return 0 if all(met) else 1
 

@@ -1,15 +1,19 @@
 """Isolation, pools and predictors with the backends whose habits a toy does not have."""
 
+import importlib
 import os
 import pickle
 import signal
 import warnings
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
 import fdhw
+from fdhw import testing
 from tests.embedding.toy import rows
+from tests.support import ROOT
 
 
 @pytest.fixture(scope="module")
@@ -69,3 +73,51 @@ def test_torchs_own_formats_travel_in_a_predictor(torch):
     for source in sources:
         with pickle.loads(pickle.dumps(fdhw.Predictor(source, device="cpu"))) as predict:
             assert np.array_equal(*predict({"input": x}).values(), np.maximum(x, 0))
+
+
+DOUBLE = """
+<ir_version: 9, opset_import: ["": 19]>
+double (float[N, 3] x) => (float[N, 3] y) { y = Add(x, x) }
+"""
+
+
+def gpu_pool(most_rows):
+    import onnx.parser
+
+    model = onnx.parser.parse_model(DOUBLE).SerializeToString()
+    shapes = {"x": [(1, 3), (most_rows, 3), (most_rows, 3)]}
+    return fdhw.Pool(model, devices=[0], per_device=2, shapes=shapes, cache=False)
+
+
+def test_two_clones_on_a_gpu_share_an_engine_and_have_their_own_streams():
+    with testing.stub_tensorrt() as gpu, gpu_pool(8) as pool:  # which reports any race
+        first, second = pool._models
+        assert first.stream.handle != second.stream.handle and gpu.builds == 1
+        assert first.native.engine is second.native.engine
+        for n, result in enumerate(pool.map(rows(8, n) for n in range(40))):
+            assert np.array_equal(result["y"], 2 * rows(8, n))
+
+
+@pytest.mark.gpu
+def test_one_clone_copies_and_runs_while_the_other_computes(monkeypatch):
+    """One clone's stream is kept busy with a long kernel, and the other's calls still finish."""
+    import torch
+
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    stand_in = importlib.import_module("tensorrt_stand_in")
+    real = stand_in.why_tensorrt_cannot_run() is None
+    x = rows(1_000_000)
+    with (
+        nullcontext() if real else stand_in.stand_in(stand_in.real_kernel()),
+        gpu_pool(len(x)) as pool,
+    ):
+        busy, free = pool._models
+        for model in (busy, free) * 3:  # allocating and capturing may wait for the whole GPU
+            model.infer(x)
+        stream = torch.cuda.ExternalStream(busy.stream.handle)
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(5_000_000_000)  # clock cycles: a few seconds
+        result = free.infer(x)["y"]
+        assert not stream.query()
+        assert np.array_equal(result, 2 * x)
+        stream.synchronize()

@@ -342,6 +342,24 @@ def test_any_dtype_and_size_comes_back_exact(monkeypatch):
             assert model.outputs == (fdhw.TensorInfo("y", None, name),)
 
 
+def test_repeated_and_changing_calls_agree_with_numpy():
+    random = np.random.default_rng(0)
+    with fdhw.load(b"", backend=toy.Positives, isolate=True) as first, first.clone() as second:
+        model, size, with_out = first, 3, False
+        for _ in range(400):
+            if random.random() < 0.2:
+                model = (first, second)[random.integers(2)]
+                size, with_out = random.choice([2, 3, 40_000]), random.random() < 0.5
+            x = random.integers(random.choice([-5, 1]), 9, size, np.int32)
+            out = {"twice": np.zeros_like(x)} if with_out else None
+            if random.random() < 0.1:
+                with pytest.raises(fdhw.InputError, match="99"):
+                    model.infer(np.full_like(x, 99), out=out)
+            results = model.infer(x, out=out)
+            assert np.array_equal(results["kept"], x[x > 0])
+            assert np.array_equal((out or results)["twice"], 2 * x)
+
+
 def test_a_large_result_is_written_straight_into_shared_memory():
     def spy(model):
         run = model.on_infer

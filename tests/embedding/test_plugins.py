@@ -100,3 +100,9 @@ def test_a_plugin_is_found_by_content_past_broken_ones(publish, caplog):
         fdhw.load(b"", backend="imposter")
     with pytest.raises(fdhw.InputError, match=r"no backend 'claim'.*sophgo.*claims"):
         fdhw.load(b"", backend="claim")
+
+
+def test_the_backend_in_the_docs_runs(capsys):
+    page = (ROOT / "docs" / "backends.md").read_text()
+    exec(page.partition("```python\n")[2].partition("```")[0], {})
+    assert "[[6., 6.]]" in capsys.readouterr().out

@@ -97,6 +97,26 @@ class Echo(fdhw.Backend):
         return [inputs[0].copy()]
 
 
+class Positives(fdhw.Backend):
+    """Gives a result whose size depends on the data, and one whose size does not."""
+
+    def __init__(self, source):
+        x, kept, twice = (fdhw.TensorInfo(name, (-1,), "int32") for name in ("x", "kept", "twice"))
+        super().__init__(inputs=[x], outputs=[kept, twice])
+
+    def on_shapes(self, shapes):
+        return [None, shapes[0]]
+
+    def on_infer(self, inputs, out):
+        (x,) = inputs
+        if x[0] == 99:
+            raise fdhw.InputError("99 is refused")
+        return [x[x > 0], np.multiply(x, 2, out=out[1])]
+
+    def on_clone(self):
+        return Positives(b"")
+
+
 def misbehave(order):
     if order == FAIL:
         raise fdhw.OutOfMemoryError("toy_malloc", 5, "NOMEM", "full")

@@ -14,9 +14,11 @@ from fdhw.arrays import DeviceArray, Memory
 from fdhw.backends import portable
 from fdhw.backends.arguments import Array
 from fdhw.backends.base import Backend
+from fdhw.backends.isolation.channel import Place
 from fdhw.backends.isolation.child import GRACE
 from fdhw.backends.isolation.device import IsolatedDevice, check_reachable, locate
 from fdhw.backends.isolation.facts import Declaration, ModelFacts
+from fdhw.backends.isolation.layout import Layout, have_same_forms, refill
 from fdhw.backends.isolation.supervisor import Call, Origin, Supervisor, working_folder
 from fdhw.backends.learning import map_arrays
 from fdhw.backends.timing import BenchmarkResult
@@ -118,21 +120,42 @@ class IsolatedBackend(Backend):
                 arrays = self._admit_inputs(inputs, held)
                 with self._supervisor.call(self._timeout) as call:
                     request = self._origin.key, self._send(call, arrays), warmup, repeats
-                    answer: tuple[Declaration | None, BenchmarkResult]
-                    answer = call.ask("benchmark", *request)
+                    result: BenchmarkResult = self._answers(call.ask("benchmark", *request))
+                    return result
             finally:
                 for memory in held:
                     memory._drop()
-            declaration, result = answer
-            if declaration is not None:
-                self._update(declaration)
-        return result
 
     def on_infer(self, inputs: Sequence[Any], out: Sequence[Any]) -> Sequence[Array]:
-        return self._run(inputs, out, False)
+        no_targets = out is self._no_targets  # asked now: the run may change the declaration
+        with self._supervisor.call(self._timeout) as call:
+            last = call.channel.layout
+            if (
+                last is not None
+                and last.key == self._origin.key
+                and not call.child.dropped
+                and (out is last.out or have_same_forms(last.out, out))
+                and refill(last.inputs, inputs)
+            ):
+                outcome = call.ask()
+                results = last.results if outcome is None else self._views(call, outcome)
+            else:
+                results = self._infer_afresh(call, inputs, out)
+            if no_targets:
+                return [result.copy() for result in results]
+            return list(map(_delivered, results, out))
 
     def on_enqueue(self, inputs: Sequence[Any], out: Sequence[Any]) -> Sequence[Array]:
-        return self._run(inputs, out, isinstance(self._device, IsolatedDevice))
+        if not isinstance(self._device, IsolatedDevice):
+            return self.on_infer(inputs, out)
+        with self._supervisor.call(self._timeout) as call:
+            targets = dict(zip(self._outputs.names, out, strict=True))
+            request = self._origin.key, self._send(call, inputs), self._room_for(call, out)
+            answers = self._answers(call.ask("enqueue", *request))
+            return [
+                targets[name] if answer is None else self._receive(call, answer)
+                for name, answer in zip(self._outputs.names, answers, strict=True)
+            ]
 
     def on_synchronize(self) -> None:
         with self._supervisor.call(self._timeout) as call:
@@ -218,36 +241,44 @@ class IsolatedBackend(Backend):
         if (inputs, outputs) != (self._inputs.infos, self._outputs.infos):
             self.declare(inputs, outputs)
 
-    def _send(self, call: Call, inputs: Sequence[Array]) -> object:
+    def _send(self, call: Call, inputs: Sequence[Array]) -> Any:
         places = [locate(call, array) for array in inputs]
         return dict(zip(self._inputs.names, places, strict=True)) if self._by_name else places
 
-    def _run(self, inputs: Sequence[Any], out: Sequence[Any], enqueue: bool) -> list[Array]:
-        with self._supervisor.call(self._timeout) as call:
-            channel = call.channel
-            sent = self._send(call, inputs)
-            targets, places = {}, {}
-            if out is not self._no_targets:
-                for name, target in zip(self._outputs.names, out, strict=True):
-                    if isinstance(target, DeviceArray):
-                        targets[name], places[name] = target, locate(call, target)
-                    elif target is not None:
-                        targets[name] = target
-                        places[name] = channel.reserve(target.shape, target.dtype)
-            declaration, answers = call.ask("run", self._origin.key, enqueue, sent, places)
-            if declaration is not None:
-                self._update(declaration)
-            results: list[Any] = []
-            for name, answer in zip(self._outputs.names, answers, strict=True):
-                if answer is None:
-                    results.append(targets[name])
-                    if places[name][0] is None:
-                        results[-1][...] = channel.view(places[name])
-                elif enqueue:
-                    results.append(self._receive(call, answer))
-                else:
-                    results.append(channel.view(answer).copy())
-            return results
+    def _room_for(self, call: Call, out: Sequence[Any]) -> dict[str, Place]:
+        return {
+            name: locate(call, target)
+            if isinstance(target, DeviceArray)
+            else call.channel.reserve(target.shape, target.dtype)
+            for name, target in zip(self._outputs.names, out, strict=True)
+            if target is not None
+        }
+
+    def _infer_afresh(self, call: Call, inputs: Sequence[Any], out: Sequence[Any]) -> list[Any]:
+        sent, room, outputs = self._send(call, inputs), self._room_for(call, out), self._outputs
+        results = self._views(call, call.ask("infer", self._origin.key, sent, room))
+        on_device = any(isinstance(array, DeviceArray) for array in (*inputs, *out))
+        if not on_device and outputs is self._outputs:
+            views = [
+                call.channel.view(place) for place in (sent.values() if self._by_name else sent)
+            ]
+            if room:
+                out = [
+                    None if each is None else view for each, view in zip(out, results, strict=True)
+                ]
+            call.channel.layout = Layout(self._origin.key, views, out, results)
+        return results
+
+    def _views(self, call: Call, outcome: Any) -> list[Any]:
+        """Return each result in the shared memory, or ``None`` for one that is on the device."""
+        places = self._answers(outcome)
+        return [call.channel.view(place) if place[0] is None else None for place in places]
+
+    def _answers(self, outcome: tuple[Declaration | None, Any]) -> Any:
+        declaration, answers = outcome
+        if declaration is not None:
+            self._update(declaration)
+        return answers
 
     def _invoke(self, name: str, /, *positional: object, **keywords: object) -> Any:
         with self._exclusive(), self._supervisor.call(self._timeout) as call:
@@ -276,6 +307,14 @@ class IsolatedBackend(Backend):
         """Make a call in progress on another thread end now."""
         if (child := self._supervisor.child) is not None:
             child.kill("was killed because its calls were cancelled")
+
+
+def _delivered(result: Any, target: Any) -> Any:
+    if target is None:
+        return result.copy()
+    if result is not None:
+        target[...] = result
+    return target
 
 
 def _seconds(timeout: object) -> float | None:

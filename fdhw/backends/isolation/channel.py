@@ -10,11 +10,13 @@ import pickle
 import socket
 import struct
 import time
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 import numpy as np
 
+from fdhw.backends.isolation.layout import Layout
 from fdhw.dtypes import as_dtype
 from fdhw.errors import OutOfMemoryError
 from fdhw.host import HostArray
@@ -25,8 +27,10 @@ from fdhw.shapes import Shape
 Place = tuple[int | None, int, Shape, str]
 
 _LENGTH = struct.Struct("Q")
+_NOTHING = _LENGTH.pack(0)  # the message None
 _PROGRESS = struct.Struct("d")  # at the start of the shared memory
 _ALIGNMENT = 256
+_SHORT = 448  # bytes: most messages, and the most that Python allocates quickly
 _SMALL = 1 << 16
 _LONGEST_WAIT = 86400.0  # a socket's timeout has a limit, and a caller's has none
 
@@ -49,8 +53,9 @@ class Channel:
         self.link = link
         self.memory = memory
         self.used = _ALIGNMENT
+        self.layout: Layout | None = None  # of the last call, if the next may repeat it
         self._map = mmap.mmap(memory, 0)
-        link.settimeout(None)  # whatever the program's default is
+        self._limit_waits(None)  # whatever the program's default is
 
     @classmethod
     def offer(cls, control: socket.socket) -> Channel:
@@ -76,16 +81,28 @@ class Channel:
 
     def send(self, message: object, limit: float | None = None) -> None:
         """Send ``message``, or raise ``TimeoutError`` after ``limit`` seconds."""
+        if limit != self._limit:
+            self._limit_waits(limit)
+        if message is None:
+            self.link.sendall(_NOTHING, socket.MSG_NOSIGNAL)
+            return
+        self.layout = None
         data = pickle.dumps((self.used, message), pickle.HIGHEST_PROTOCOL)
-        self._limit_waits(limit)
         self.link.sendall(_LENGTH.pack(len(data)) + data, socket.MSG_NOSIGNAL)
 
-    def receive(self, limit: float | None = None) -> Any:
-        """Return the next message, or raise ``TimeoutError`` after ``limit`` s of no progress."""
-        first = self._first_bytes(limit)
+    def receive(self) -> Any:
+        """Return the next message. It has as long as the last ``send`` had, from any progress."""
+        start = time.monotonic()
+        try:
+            first = self.link.recv(_SHORT)
+        except TimeoutError:
+            first = self._wait_for_progress(start)
+        if first == _NOTHING:
+            return None
+        self.layout = None
         data: bytes | bytearray = first
         while len(data) < _LENGTH.size or len(data) < _LENGTH.size + _LENGTH.unpack_from(data)[0]:
-            more = self.link.recv(_SMALL * 16) if data else b""
+            more = self.link.recv(_SMALL) if data else b""
             if not more:
                 raise ConnectionResetError("the other process has hung up")
             if data is first:
@@ -129,30 +146,28 @@ class Channel:
         """Let go of this end."""
         self.link.close()
         os.close(self.memory)
+        self.layout = None
         del self._map  # unmapped with its last view
 
     def _remap(self) -> None:
         self._map = mmap.mmap(self.memory, 0)
 
     def _limit_waits(self, limit: float | None) -> None:
-        if limit is not None:
-            limit = min(limit, _LONGEST_WAIT)
-        if limit != self.link.gettimeout():
-            self.link.settimeout(limit)
+        self._limit = limit
+        self.link.settimeout(None if limit is None else min(limit, _LONGEST_WAIT))
 
-    def _first_bytes(self, limit: float | None) -> bytes:
-        if limit is None:
-            self._limit_waits(None)
-            return self.link.recv(_SMALL)
-        start, left = time.monotonic(), limit
-        while True:
-            self._limit_waits(left)
-            try:
-                return self.link.recv(_SMALL)
-            except TimeoutError:
+    def _wait_for_progress(self, start: float) -> bytes:
+        limit = self._limit or 0.0
+        try:
+            while True:
                 left = max(start, *_PROGRESS.unpack_from(self._map)) + limit - time.monotonic()
                 if left <= 0:
-                    raise
+                    raise TimeoutError
+                self._limit_waits(left)
+                with suppress(TimeoutError):
+                    return self.link.recv(_SHORT)
+        finally:
+            self._limit_waits(limit)
 
 
 def _nameless_file() -> int:

@@ -80,15 +80,18 @@ class Child(Resource):
         self._idle.append(channel)
 
     def ask(self, channel: Channel, limit: float | None, request: tuple[Any, ...]) -> Any:
-        """Run a method of ``server.Session``, given with its arguments, and return its result."""
+        """Run a method of ``server.Session``, given with its arguments, and return its result.
+
+        No request repeats the channel's last, and gives ``None`` if the reply is as it was.
+        """
         dropped = []
-        if self.dropped:
+        if self.dropped and request:
             with suppress(IndexError):
                 while True:
                     dropped.append(self.dropped.popleft())
         try:
-            channel.send((dropped, request), limit)
-            succeeded, value = channel.receive(limit)
+            channel.send((dropped, request) if request else None, limit)
+            reply = channel.receive()
         except TimeoutError:
             self.kill(f"hung, and was killed after the timeout of {limit:g} s")
             raise self._crash() from None
@@ -98,6 +101,9 @@ class Child(Resource):
             self.kill("was killed because a call was interrupted")
             self._crash()
             raise
+        if reply is None:
+            return None
+        succeeded, value = reply
         if succeeded:
             return value
         raise unpack_error(value)

@@ -24,12 +24,15 @@ from fdhw.backends.arguments import Array
 from fdhw.backends.base import Backend
 from fdhw.backends.isolation.channel import Channel, Place, dtype_named, name_of
 from fdhw.backends.isolation.facts import Declaration, DeviceFacts, ModelFacts, declaration_of
+from fdhw.backends.isolation.layout import Layout, refill
 from fdhw.backends.isolation.reports import RecordWriter, pack_error
 from fdhw.backends.learning import may_learn
 from fdhw.backends.timing import BenchmarkResult, measure
 from fdhw.errors import UnavailableError
 
 Inputs = list[Place] | dict[str, Place]
+# The model's declaration if that is new, and where each result is.
+Outcome = tuple[Declaration | None, list[Any]]
 
 _PR_SET_PDEATHSIG = 1
 _WORTH_PLACING = 1 << 17  # bytes: a smaller result is copied sooner than out= is checked
@@ -66,13 +69,15 @@ class Session:
         self._channel = channel
         self._store = store
         self._objects = store.objects
+        self._last: Layout | None = None
+        self._room_taken = 0  # by its inputs and its ``out``
 
     def serve(self) -> None:
         """Answer requests until the parent hangs up."""
         _import_watch.channel = self._channel
         try:
             while True:
-                self._channel.send(self._answer(*self._channel.receive()))
+                self._channel.send(self._answer(self._channel.receive()))
         except ConnectionError:
             return
         except SystemExit as request:  # on a thread it would end that thread alone
@@ -113,20 +118,26 @@ class Session:
         with self._admitted(key, inputs):
             return declaration_of(self._objects[key])
 
-    def run(
-        self, key: int, enqueue: bool, inputs: Inputs, out: dict[str, Place]
-    ) -> tuple[Declaration | None, list[Any]]:
-        """Return the declaration if it is new, and where each result not in ``out`` is."""
+    def infer(self, key: int, inputs: Inputs, out: dict[str, Place]) -> Outcome:
         model: Backend = self._objects[key]
-        arrays = self._inputs(inputs)
-        places = out if enqueue else self._room_for_results(model, arrays, out)
-        targets = {name: self._array(place) for name, place in places.items()} if places else None
-        results = (model.enqueue if enqueue else model.infer)(arrays, out=targets)
-        keep: Any = self._keep_array if enqueue else self._channel.put
-        answers = [
-            None if name in out else places.get(name) or keep(result)
-            for name, result in results.items()
-        ]
+        arrays = self._arrays(inputs)
+        places = self._room_for_results(model, arrays, out)
+        targets = self._arrays(places) or None
+        self._room_taken = self._channel.used
+        results = model.infer(arrays, out=targets)
+        answers = [places.get(name) or self._channel.put(results[name]) for name in results]
+        given = inputs.values() if isinstance(inputs, dict) else inputs
+        if all(place[0] is None for place in (*given, *answers)):
+            views = [
+                results[name] if name in places else self._channel.view(place)
+                for name, place in zip(results, answers, strict=True)
+            ]
+            self._last = Layout(key, arrays, targets, views)
+        return self._news(key), answers
+
+    def enqueue(self, key: int, inputs: Inputs, out: dict[str, Place]) -> Outcome:
+        results = self._objects[key].enqueue(self._arrays(inputs), out=self._arrays(out) or None)
+        answers = [None if name in out else self._keep_array(results[name]) for name in results]
         return self._news(key), answers
 
     def benchmark(
@@ -167,13 +178,25 @@ class Session:
         destination: Any = self._array(target)
         destination.fill(self._channel.view(element)[0])
 
-    def _answer(self, dropped: list[int], request: tuple[Any, ...]) -> tuple[bool, object]:
+    def _answer(self, message: Any) -> tuple[bool, object] | None:
         try:
+            if message is None and self._last is not None:
+                return self._repeat(self._last)
+            self._last = None
+            dropped, (operation, *arguments) = message
             for number in dropped:
                 del self._store.arrays[number]
-            return True, getattr(self, request[0])(*request[1:])
+            return True, getattr(self, operation)(*arguments)
         except Exception as error:
             return False, pack_error(error)
+
+    def _repeat(self, last: Layout) -> tuple[bool, Outcome] | None:
+        results = list(self._objects[last.key].infer(last.inputs, out=last.out).values())
+        news = self._news(last.key)
+        if news is None and refill(last.results, results):
+            return None
+        self._channel.used = self._room_taken
+        return True, (news, [self._channel.put(result) for result in results])
 
     def _options(self, packed: dict[str, bytes], device: int | None) -> dict[str, Any]:
         options = portable.unpack_options(packed)
@@ -205,7 +228,7 @@ class Session:
             return whole
         return type(whole)(whole.device, whole._memory, shape, dtype, whole._offset + offset)
 
-    def _inputs(self, places: Inputs) -> Any:
+    def _arrays(self, places: Inputs) -> Any:
         if isinstance(places, dict):
             return {name: self._array(place) for name, place in places.items()}
         return [self._array(place) for place in places]
@@ -216,7 +239,7 @@ class Session:
         held: list[Memory] = []
         with model._exclusive():
             try:
-                yield model._admit_inputs(self._inputs(inputs), held)
+                yield model._admit_inputs(self._arrays(inputs), held)
             finally:
                 for memory in held:
                     memory._drop()
