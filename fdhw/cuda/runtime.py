@@ -143,7 +143,7 @@ class Gpu:
 
     def current(self) -> AbstractContextManager[None]:
         """Make this the thread's current GPU for a block."""
-        return _NOTHING_TO_DO if self.is_alone else self._switched()
+        return _NOTHING_TO_DO if self.is_alone else _Switch(self.runtime, self.index)
 
     def synchronize(self) -> None:
         """Wait for all work on this GPU, other libraries' too."""
@@ -206,18 +206,28 @@ class Gpu:
             finally:
                 runtime.call("cudaThreadExchangeStreamCaptureMode", mode)
 
-    @contextmanager
-    def _switched(self) -> Iterator[None]:
-        runtime = self.runtime
-        previous = runtime.get("cudaGetDevice", "int")
-        if previous == self.index:
-            yield
-            return
-        runtime.call("cudaSetDevice", self.index)
-        try:
-            yield
-        finally:
-            runtime.call("cudaSetDevice", previous)
+
+class _Switch:
+    """Makes a GPU current for one block. A generator would add microseconds to every call."""
+
+    __slots__ = ("_index", "_previous", "_runtime")
+
+    def __init__(self, runtime: Runtime, index: int) -> None:
+        self._runtime = runtime
+        self._index = index
+
+    def __enter__(self) -> None:
+        runtime = self._runtime
+        previous = runtime.ffi.new("int *")
+        if status := runtime.lib.cudaGetDevice(previous):
+            raise runtime.error("cudaGetDevice", status)
+        self._previous = previous[0]
+        if self._previous != self._index:
+            runtime.call("cudaSetDevice", self._index)
+
+    def __exit__(self, *exception: object) -> None:
+        if self._previous != self._index:
+            self._runtime.call("cudaSetDevice", self._previous)
 
 
 def refuse_in_capture(action: str) -> None:
