@@ -16,7 +16,10 @@ _RUNTIME_OVERHEAD = 2**20  # a generous bound on what a network takes beyond its
 
 
 class Runtime(Resource):
-    """A bmodel on a device. Each user calls ``share``, and the last ``unshare`` closes it."""
+    """A bmodel on a device.
+
+    Its maker has the first share, and other users call ``share``. The last ``unshare`` closes it.
+    """
 
     _noun = "Sophgo runtime"
 
@@ -39,10 +42,11 @@ class Runtime(Resource):
         self._users: list[None] = []
         self._blocks: list[Descriptor] = []
         super().__init__(device)
+        self.share()
         try:
             self._load(data, label)
         except BaseException:
-            self.close()
+            self.unshare()
             raise
 
     def share(self) -> None:

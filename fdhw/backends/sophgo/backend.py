@@ -217,7 +217,9 @@ class SophgoBackend(Backend):
                 target._closes_when_vacant = True
         with Device._lease(target):
             runtime = self._runtime
-            if target is not self.device:
+            if target is self.device:
+                runtime.share()
+            else:
                 runtime = self._file.load(target, share_memory=runtime.share_memory)
             twin._open(self._file, runtime, settings)
         return twin
@@ -229,8 +231,8 @@ class SophgoBackend(Backend):
             self._runtime.unshare()
 
     def _open(self, file: opening.ModelFile, runtime: Runtime, settings: _Settings) -> None:
+        """Finish construction, taking over the caller's share of ``runtime``."""
         with ExitStack() as undo:
-            runtime.share()
             undo.callback(runtime.unshare)
             network = runtime.network(file.network(settings.network).name)
             if settings.any_batch:
