@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(wildcard drivers/*.* stubs/*/*.*)
+BENCHMARKS := import_time sophgo_overhead paddle_mobile_overhead poros_latency isolation pool soak
 
-.PHONY: demo test lint simulator clean
+.PHONY: demo test lint bench gpu simulator clean
 
 demo: simulator
 	$(BIN)/python examples/digits/classify.py
@@ -15,6 +16,12 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+bench: $(VENV)/.dev
+	@status=0; for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
+
+gpu: $(VENV)/.dev
+	PYTHON=$(BIN)/python bash benchmarks/run_on_gpu.sh
 
 simulator: $(VENV)/.installed
 	$(BIN)/fdhw simulator install
