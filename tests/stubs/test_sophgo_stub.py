@@ -29,7 +29,7 @@ def raw(tpu):
 
 @pytest.mark.parametrize("abi", ["0.5.0", "0.5.1"])
 def test_it_exports_the_symbols_of_its_abi(abi):
-    header = (ROOT / "drivers" / "sophgo.h").read_text()
+    header = (ROOT / "drivers" / "sophgo.h").read_text().partition("/* Only in some releases")[0]
     newer = header.partition("with the newer layout. */")[2].partition("/*")[0]
     every, only_newer = (set(re.findall(r"\b(bm\w+)\(", text)) for text in (header, newer))
     with testing.stub_sophgo(abi=abi) as tpu:
