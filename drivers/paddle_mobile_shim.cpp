@@ -29,6 +29,7 @@
 
 #define NET "_ZN13paddle_mobile4wrap3Net"
 #define STRING "NSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE"
+#define LIBCXX_STRING "NSt3__112basic_stringIcNS2_11char_traitsIcEENS2_9allocatorIcEEEE"
 
 namespace {
 
@@ -133,8 +134,7 @@ const char *resolve(void *handle, pm_library &api) {
 
 pm_status refuse(void *handle, const pm_library &api, const char *missing) {
     if (dlsym(handle, NET "5FetchERKSs")) return fail(PM_OTHER_ABI, "libstdc++'s old ABI");
-    if (dlsym(handle, NET "5FetchERKNSt3__112basic_stringIcNS2_11char_traitsIcEENS2_9allocatorIcEEEE"))
-        return fail(PM_OTHER_ABI, "libc++");
+    if (dlsym(handle, NET "5FetchERK" LIBCXX_STRING)) return fail(PM_OTHER_ABI, "libc++");
     if (api.construct && !api.fetch) return fail(PM_OTHER_ABI, "an unknown C++ library");
     return fail(PM_NO_LIBRARY, ("it lacks " + string(missing)).c_str());
 }
@@ -254,7 +254,8 @@ pm_status pm_load_files(pm_net *net, const char *program, const char *params,
 }
 
 pm_status pm_load_memory(pm_net *net, const uint8_t *program, size_t program_size,
-                         const uint8_t *params, size_t params_size, const pm_load_options *options) {
+                         const uint8_t *params, size_t params_size,
+                         const pm_load_options *options) {
     return guarded([&] {
         const auto [optimize, quantification, batch_size, lod_mode] = *options;
         // Given no bytes, the library looks for a parameter file with an empty name.
@@ -296,7 +297,8 @@ pm_status pm_predict_vector(pm_net *net, const float *data, const int64_t *dims,
         const std::vector<float> output = net->api->predict_vector(
             &net->net, {data, data + count_of(dims, rank)}, {dims, dims + rank});
         if (output.empty()) return status_of(false);
-        if (output.size() != result_count) return wrong_shape({static_cast<int64_t>(output.size())});
+        if (output.size() != result_count)
+            return wrong_shape({static_cast<int64_t>(output.size())});
         std::copy(output.begin(), output.end(), result);
         return PM_OK;
     });

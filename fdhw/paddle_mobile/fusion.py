@@ -61,7 +61,7 @@ def _refuse(step: Step, reason: str) -> NoReturn:
 
 def _check_bias(step: Step, addition: Step) -> None:
     shape, bias = addition.shape("X"), addition.shape("Y")
-    along_channels = addition["axis"] == 1 or len(shape) == 2
+    along_channels = addition["axis"] == 1 or (addition["axis"] == -1 and len(shape) == 2)
     if not (addition.is_parameter("Y") and len(bias) == 1 and along_channels):
         _refuse(step, "the library takes the elementwise_add after it for a bias, which it is not")
 
@@ -74,10 +74,7 @@ def _check_own_weights(step: Step, slot: str, readers: _Readers) -> None:
 def _check_convolution(chain: Sequence[Step], readers: _Readers) -> None:
     step, following = chain[0], _types(chain[1:])
     plain = step.operator.type == "conv2d"
-    if plain and following[:2] in (
-        ["elementwise_add", "batch_norm"],
-        ["batch_norm", "elementwise_add"],
-    ):
+    if plain and {*following[:2]} == {"elementwise_add", "batch_norm"}:
         _refuse(
             step, f"the library fuses it wrongly with the {' and '.join(following[:2])} after it"
         )

@@ -114,7 +114,8 @@ void Engine::plan(stub_call_t *call) {
             buffer = nullptr;
             buffer = allocate(call, OUTPUT, size);
         }
-        outputs_[place] = {static_cast<float *>(stub_bytes(buffer, buffer->address, size, true)), dims};
+        outputs_[place] = {static_cast<float *>(stub_bytes(buffer, buffer->address, size, true)),
+                           dims};
     }
     for (const View &input : inputs_) planned_.push_back(input.dims);
 }
@@ -130,7 +131,8 @@ bool Engine::compute(stub_call_t *call) {
     auto add = [&](const Names &names, const std::vector<View> &views) {
         for (size_t place = 0; place < names.size(); ++place) {
             const View &view = views[place];
-            tensors.push_back({names[place].c_str(), view.data, view.dims.data(), view.dims.size()});
+            tensors.push_back(
+                {names[place].c_str(), view.data, view.dims.data(), view.dims.size()});
         }
     };
     add(program_.feeds, inputs_);

@@ -24,8 +24,11 @@ constexpr std::string_view OTHERS =
     " increment is_empty less_than lod_reset logical_and logical_not logical_or logical_xor"
     " lookup_table mul multiclass_nms nearest_interp one_hot pad2d polygon_box_transform pool2d"
     " prior_box psroi_pool quantize range read_from_array reduce_prod reshape reshape2"
-    " roi_perspective_transform sequence_expand sequence_pool sequence_softmax shape slice split sum"
-    " top_k transpose transpose2 while write_to_array ";
+    " roi_perspective_transform sequence_expand sequence_pool sequence_softmax shape slice split"
+    " sum top_k transpose transpose2 while write_to_array ";
+
+constexpr std::string_view SIDE_OUTPUTS =
+    " Mask MeanOut Norm ReserveSpace SavedMean SavedVariance VarianceOut XShape ";
 
 struct Step {
     const Operator &op;
@@ -47,7 +50,8 @@ struct Step {
                                             show(first) + " and " + show(second)};
     }
     int64_t positive(const char *name, size_t place = 0) const {
-        if (op.number(name, place) < 1) throw Corruption{"crash", "divides by " + op.type + "'s " + name};
+        if (op.number(name, place) < 1)
+            throw Corruption{"crash", "divides by " + op.type + "'s " + name};
         return op.number(name, place);
     }
     size_t axis(const Dims &dims, const char *name = "axis", size_t place = 0) const {
@@ -137,7 +141,8 @@ Dims result(const Step &step, size_t place) {
     const std::string &type = op.type;
     if (is_one_of(type, SAME_SHAPE)) return step.in();
     if (is_one_of(type, CONVOLUTIONS)) return convolve(step, false);
-    if (is_one_of(type, " elementwise_add elementwise_mul elementwise_sub ")) return broadcast(step);
+    if (is_one_of(type, " elementwise_add elementwise_mul elementwise_sub "))
+        return broadcast(step);
     if (is_one_of(type, " concat sum ")) return join(step);
     if (is_one_of(type, " reshape reshape2 ")) return reshape(step);
     if (type == "conv2d_transpose") return convolve(step, true);
@@ -161,7 +166,8 @@ Dims result(const Step &step, size_t place) {
     } else if (type == "slice") {
         out = step.in("Input");
         int64_t &size = out[step.axis(out, "axes")];
-        step.require(op.number("starts") >= 0 && op.number("ends") <= size, out, {op.number("ends")});
+        step.require(op.number("starts") >= 0 && op.number("ends") <= size, out,
+                     {op.number("ends")});
         size = op.number("ends") - op.number("starts");
     } else if (type == "pad2d") {
         out = step.image();
@@ -227,8 +233,7 @@ void infer_shapes(const Program &program, Shapes &shapes) {
         if (op.type == "scale" && program.variable(op.slot("X")[0]).data_type == INT32)
             throw Thrown("scale was given a tensor of the wrong type");
         for (const auto &[slot, names] : op.outputs) {
-            if (is_one_of(slot, " MeanOut VarianceOut SavedMean SavedVariance XShape Mask Norm ReserveSpace "))
-                continue;
+            if (is_one_of(slot, SIDE_OUTPUTS)) continue;
             for (size_t place = 0; place < names.size(); ++place) {
                 Dims dims = result({op, shapes}, place);
                 if (dims.empty()) {

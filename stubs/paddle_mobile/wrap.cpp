@@ -121,7 +121,8 @@ class Prediction {
     explicit Prediction(void *engine) : engine_(static_cast<Engine *>(engine)) {
         if (!engine_) return;
         shares_ = engine_->uses_shared_buffer;
-        if (shares_ && sharers_++) race_ = "shares its scratch buffer with another net's prediction";
+        if (shares_ && sharers_++)
+            race_ = "shares its scratch buffer with another net's prediction";
         if (engine_->predictions++) race_ = "overlaps another prediction of the same net";
     }
     ~Prediction() {
@@ -210,7 +211,8 @@ bool Net::LoadCombinedMemory(size_t program_size, const uint8_t *program, size_t
     STUB_CALL(&stub, call, "form=memory" FLAGS, optimize, quantification, batch_size, lod_mode);
     return on_engine(call, this, [&](Engine &engine) {
         auto read = [&](const std::string &) {
-            return params && params_size ? std::string(params, params + params_size) : read_file("");
+            return params && params_size ? std::string(params, params + params_size)
+                                         : read_file("");
         };
         engine.load(&call, {reinterpret_cast<const char *>(program), program_size}, read, true,
                     {quantification, batch_size, lod_mode});

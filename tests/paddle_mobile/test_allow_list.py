@@ -176,6 +176,7 @@ def tied():
     [
         (conv().bias(3).batch_norm(3).add("relu"), "elementwise_add and batch_norm"),
         (residual(), "for a bias"),
+        (Builder(2, 4).mul((4, 2), (2, 2)).binary("elementwise_add", (2,), axis=0), "for a bias"),
         (tied(), "rewrites its Y"),
         (Builder(-1, 3, 4).mul((4, 2), rows=2).binary("elementwise_add", (2,), axis=2), "matrices"),
     ],

@@ -155,6 +155,16 @@ def test_the_faulty_1x1_and_winograd_kernels_are_avoided(window, options):
         assert_close(model.infer(x), wanted, atol=1e-4)
 
 
+def test_an_activation_may_work_in_place():
+    builder = Builder(-1, 5).mul((5, 20))
+    hidden = builder.last
+    builder.add("relu").block.ops[-1].outputs[0].arguments[0] = builder.last = hidden
+    first, second = builder.mul((20, 3)).weights.values()
+    x = np.random.default_rng(0).standard_normal((3, 5), np.float32)
+    with load(builder) as model:
+        assert_close(model.infer(x), {builder.last: np.maximum(x @ first, 0) @ second})
+
+
 def test_a_kernel_that_reads_past_its_input_does_not_crash():
     builder = Builder(-1, 5).mul((5, 3))
     x = at_the_end_of_memory(np.arange(15, dtype=np.float32).reshape(3, 5))
