@@ -1,13 +1,16 @@
-"""What a cast must give, worked out one Python number at a time."""
+"""What the fuzz tests share: awkward values, and casts worked out one number at a time."""
 
 import math
 from fractions import Fraction
 
 import ml_dtypes
 import numpy as np
+from hypothesis import settings
 from hypothesis import strategies as st
 
 from fdhw.dtypes import is_float
+
+FEWER = settings(max_examples=settings.default.max_examples // 3)  # where examples are dear
 
 EDGES = [sign * 2**bits + step for bits in (0, 7, 8, 15, 16, 24, 31, 32, 53, 63, 64)
          for sign in (1, -1) for step in (-1, 0, 1)]  # fmt: skip

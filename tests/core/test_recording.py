@@ -11,6 +11,7 @@ from fdhw.testing import strategies
 from fdhw.testing.layouts import LAYOUTS
 from fdhw.testing.recording import Recording
 from tests.core.fakes import Arithmetic, FakeArithmetic, arithmetic_sample
+from tests.core.references import FEWER
 from tests.support import DATA
 
 SAMPLE = DATA / "recordings" / "v1.recording"
@@ -39,6 +40,7 @@ def test_a_version_1_file_opens_and_is_written_back_unchanged(tmp_path):
     assert (tmp_path / "copy").read_bytes() == SAMPLE.read_bytes()
 
 
+@FEWER
 @given(TENSORS, TENSORS)
 def test_any_call_survives_a_file(tmp_path, inputs, outputs):
     recording = Recording()

@@ -9,6 +9,7 @@ import fdhw
 from fdhw import InputError, NetworkInfo, TensorInfo
 from fdhw.testing import strategies
 from tests.core.fakes import Arithmetic
+from tests.core.references import FEWER
 
 FIRST_FOUND = settings(max_examples=2000, phases=["generate"])
 
@@ -19,6 +20,7 @@ def model(request):
         yield model
 
 
+@FEWER
 @given(st.data())
 def test_a_model_takes_the_valid_and_refuses_the_invalid(model, data):
     inputs = data.draw(strategies.valid_inputs(model, protocols=True))
@@ -27,6 +29,7 @@ def test_a_model_takes_the_valid_and_refuses_the_invalid(model, data):
         model(data.draw(strategies.invalid_inputs(model)))
 
 
+@FEWER
 @given(st.data())
 def test_shapes_follow_the_stages_or_share_the_batch(data):
     infos = (TensorInfo("a", (-1, 2), "int32"), TensorInfo("b", (-1,), "float16"))

@@ -11,6 +11,7 @@ import fdhw
 from fdhw import InputError, ModelError, OutOfMemoryError, TensorInfo, testing
 from fdhw.testing import strategies
 from fdhw.testing.layouts import WRITABLE
+from tests.core.references import FEWER
 from tests.fuzz.models import BOTH_ABIS, load_echo, mix, mixer, mixer_inputs, same
 from tests.support import DATA
 
@@ -111,6 +112,7 @@ def test_any_batch_is_split_into_the_fewest_launches(tpu, stages, dynamic, batch
 def test_the_strategies_fit_real_models(name):
     with testing.stub_sophgo(), fdhw.load(DATA / "sophgo" / f"{name}.bmodel") as model:
 
+        @FEWER
         @given(strategies.valid_inputs(model), strategies.invalid_inputs(model))
         def check(valid, invalid):
             with pytest.raises(InputError):

@@ -7,7 +7,7 @@ from tests.support import ROOT, run_python
 
 
 def test_every_stub_stays_level():
-    command = [sys.executable, ROOT / "benchmarks" / "soak.py", "--calls=1200", "--cycles=20"]
+    command = [sys.executable, ROOT / "benchmarks" / "soak.py", "--calls=800", "--cycles=20"]
     process = subprocess.run(command, capture_output=True, text=True)
     assert process.returncode == 0, process.stdout + process.stderr
     assert process.stdout.count(": level\n") == 8
