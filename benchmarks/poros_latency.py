@@ -144,7 +144,7 @@ def main() -> int:
     image = np.random.default_rng(0).random((1, 3, 224, 224), np.float32)
     met = [
         on_cpu("digits", digits_module(), digit, calls=200),
-        on_cpu("ResNet-18", torchvision.models.resnet18().eval(), image, calls=2),
+        on_cpu("ResNet-18", torchvision.models.resnet18().eval(), image, calls=1),
     ]
     if fdhw.cuda.devices() and torch.cuda.is_available():
         print(f"\n{torch.cuda.get_device_name(0)}")

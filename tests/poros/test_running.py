@@ -360,6 +360,17 @@ def test_the_shortcut_serves_prewarmed_shapes_and_declines_the_rest(digits_scrip
         assert [run(given) for given in odd] == [None] * len(odd)
 
 
+def test_the_shortcut_learns_new_shapes_and_gives_up_on_varying_results():
+    with load(models.Positives()) as model:
+        model.infer(X)
+        run = model._shortcut.run
+        assert run(X[:1]) is None
+        model.infer(X[:1])
+        assert only(run(X[:1] * 2)).tolist() == [2, 4, 6]
+        assert only(model.infer(X - 4)).tolist() == [1, 2]
+        assert run(X) is None
+
+
 def test_warning_filters_are_left_alone(digits_script, digits):
     before = list(warnings.filters)
     load(digits_script, prewarm=[(digits["image"][:1],)]).close()

@@ -144,7 +144,10 @@ class PorosBackend(Backend):
     def on_infer(self, inputs: Sequence[Any], out: Sequence[Any]) -> Sequence[Array]:
         if self._longs:
             self._check_longs(inputs)
-        return self._noted(self._runner.infer(inputs, out))
+        results = self._noted(self._runner.infer(inputs, out))
+        if self._shortcut is not None:
+            self._shortcut.add(inputs, results)
+        return results
 
     def on_enqueue(self, inputs: Sequence[Any], out: Sequence[Any]) -> Sequence[Array]:
         if self._longs:
@@ -161,7 +164,8 @@ class PorosBackend(Backend):
             where = self.device if device is None else device
             twin._compile(self._current_job(), where, stream, self.metadata, self._cast)
             return twin
-        compiled = replace(self._compiled, runner=self._runner.clone(stream))
+        shortcut = None if self._shortcut is None else self._shortcut.copy()
+        compiled = replace(self._compiled, runner=self._runner.clone(stream), shortcut=shortcut)
         twin._start(compiled, stream, self.metadata, self._cast)
         twin._seen_inputs, twin._seen_outputs = self._seen_inputs, self._seen_outputs
         return twin
