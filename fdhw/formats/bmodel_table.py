@@ -82,7 +82,7 @@ def read_table(data: memoryview) -> tuple[Fields, int]:
     model = decode(bytes(data[header_size : header_size + table_size]), _SCHEMA, "Model")
     _check_spans(model, payload_size)
     start, size = model.get("cpuop", {}).get("binary", (0, 0))
-    if size and data[header_size + table_size + start :][:4] != b"\x7fELF":
+    if size and bytes(data[header_size + table_size + start :][:4]) != b"\x7fELF":
         raise MalformedError("its library of CPU layers is not a library")
     return model, payload_size
 

@@ -33,14 +33,16 @@ def decode(buffer: bytes, schema: Schema, root: str) -> dict[str, Any]:
     return decoder.table(decoder.follow(0), root)
 
 
+def _parse(field: str) -> tuple[str, str, bool]:
+    name, kind = field.rstrip("!").split(":")
+    return name, kind, field.endswith("!")
+
+
 class _Decoder:
     def __init__(self, buffer: bytes, schema: Schema) -> None:
         self._bytes = memoryview(buffer)
         self._whole = Table(buffer, 0)
-        self._fields = {
-            table: [(*field.rstrip("!").split(":"), field[-1] == "!") for field in fields.split()]
-            for table, fields in schema.items()
-        }
+        self._fields = {table: list(map(_parse, text.split())) for table, text in schema.items()}
         # Tables may be shared, so a few bytes could otherwise stand for billions of them.
         self._tables_left = min(MAX_TABLES, len(buffer) // 4)
 
