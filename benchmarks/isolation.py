@@ -1,7 +1,8 @@
 """What ``isolate=True`` adds to a call, beside its target: 150 us plus two memory copies.
 
 The model only copies its input. One backend writes into the array that it is given, as those for
-accelerators do. The other returns arrays of its own, as torch and ONNX Runtime do.
+accelerators do. The other returns arrays of its own, as torch and ONNX Runtime do, and
+so needs a third copy.
 """
 
 from __future__ import annotations
@@ -40,13 +41,13 @@ class Copy(fdhw.Backend):
         return out
 
 
-def with_two_copies(model: fdhw.Backend, x: Any, in_place: bool) -> Callable[[], object]:
+def with_two_copies(model: fdhw.Backend, x: Any) -> Callable[[], None]:
     """Copy the input and the result too, so that as much passes through the caches."""
-    staged, out = np.empty_like(x), np.empty_like(x) if in_place else None
+    before, after = np.empty_like(x), np.empty_like(x)
 
-    def call() -> object:
-        staged[...] = x
-        return model.infer(staged, out=out)["y"].copy()
+    def call() -> None:
+        before[...] = x
+        after[...] = model.infer(before)["y"]
 
     return call
 
@@ -65,7 +66,7 @@ def main() -> int:
                     {
                         "in this process": partial(plain.infer, x),
                         "isolated": partial(isolated.infer, x),
-                        "in this process, with two copies": with_two_copies(plain, x, in_place),
+                        "in this process, with two copies": with_two_copies(plain, x),
                     },
                     calls=calls,
                 )

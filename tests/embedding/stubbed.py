@@ -1,4 +1,4 @@
-"""The Sophgo backend with a stub of its own, for an isolated process to import."""
+"""Backends with stubs of their own, for an isolated process to import."""
 
 import fdhw
 from fdhw import testing
@@ -34,3 +34,12 @@ class StubbedSophgo(fdhw.SophgoBackend):
 
     def address_of(self, array):
         return array.ptr
+
+
+class StubbedTensorRT(fdhw.TensorRTBackend):
+    def __init__(self, source, **options):
+        _stubs.append(testing.stub_tensorrt().__enter__())
+        super().__init__(source, **options)
+
+    def violations(self):
+        return _stubs[-1].violations

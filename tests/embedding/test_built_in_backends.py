@@ -12,6 +12,7 @@ import pytest
 
 import fdhw
 from fdhw import testing
+from tests.embedding.stubbed import StubbedTensorRT
 from tests.embedding.toy import rows
 from tests.support import ROOT
 
@@ -81,12 +82,30 @@ double (float[N, 3] x) => (float[N, 3] y) { y = Add(x, x) }
 """
 
 
-def gpu_pool(most_rows):
+def onnx_model():
     import onnx.parser
 
-    model = onnx.parser.parse_model(DOUBLE).SerializeToString()
+    return onnx.parser.parse_model(DOUBLE).SerializeToString()
+
+
+def test_isolated_tensorrt_grows_its_range_and_keeps_arrays_on_the_gpu(caplog):
+    with fdhw.load(onnx_model(), backend=StubbedTensorRT, isolate=True, cache=False) as model:
+        for count in (1, 1, 30_000, 30_000):
+            assert np.array_equal(model.infer(rows(count))["y"], 2 * rows(count))
+        assert model.ranges["x"].max[0] >= 30_000 and model.device.kind == "cuda"
+        with model.clone() as twin:
+            result = twin.enqueue(model.enqueue(rows(4))["y"][1:])["y"]
+            assert np.array_equal(result.numpy(), 4 * rows(4)[1:])
+        assert len(model.benchmark(rows(2), warmup=0, repeats=2).samples) == 2
+        assert model.violations() == []
+        with pytest.raises(fdhw.InputError, match="'stream' cannot be sent"):
+            _ = model.stream
+    assert any(record.levelname == "WARNING" for record in caplog.records)  # of the rebuild
+
+
+def gpu_pool(most_rows):
     shapes = {"x": [(1, 3), (most_rows, 3), (most_rows, 3)]}
-    return fdhw.Pool(model, devices=[0], per_device=2, shapes=shapes, cache=False)
+    return fdhw.Pool(onnx_model(), devices=[0], per_device=2, shapes=shapes, cache=False)
 
 
 def test_two_clones_on_a_gpu_share_an_engine_and_have_their_own_streams():

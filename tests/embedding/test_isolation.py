@@ -168,6 +168,22 @@ def test_a_hung_child_dies_with_its_killed_parent():
     wait_until(lambda: not is_running(child))
 
 
+def test_a_call_that_hangs_on_a_daemon_thread_does_not_prevent_exit():
+    script = """
+        import logging, threading
+        from tests.embedding import toy
+
+        hung = threading.Event()
+        logging.getLogger("fdhw").setLevel("INFO")
+        logging.getLogger("fdhw.isolation").addFilter(lambda record: hung.set())
+        model = toy.load(isolate=True)
+        threading.Thread(target=model.infer, args=[toy.ask(toy.HANG)], daemon=True).start()
+        hung.wait()
+        print(model.pid)
+    """
+    assert not is_running(int(run_python(script, timeout=60).stdout))
+
+
 def test_the_child_outlives_the_thread_that_loaded_it():
     with ThreadPoolExecutor(1) as thread:
         model = thread.submit(load).result()

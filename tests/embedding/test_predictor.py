@@ -142,6 +142,8 @@ def test_dask_scores_the_digits_although_a_worker_is_killed(tmp_path):
             if link.status == psutil.CONN_LISTEN
         }
         assert listening == {"127.0.0.1"}
+        names = client.run(lambda dask_worker: dask_worker.name).values()
+        assert sorted(names) == [0, 1]  # which the docs use as device numbers
 
         def kill_one_half_way():
             finished.append(None)

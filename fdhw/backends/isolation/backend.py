@@ -303,6 +303,13 @@ class IsolatedBackend(Backend):
         array: DeviceArray = device._receive(call.child, kept)
         return array
 
+    def _close_unattended(self) -> None:
+        if self._lock.acquire(timeout=1):
+            self._lock.release()
+        else:  # a daemon thread's hung call must not keep the program from ending
+            self._interrupt()
+        super()._close_unattended()
+
     def _interrupt(self) -> None:
         """Make a call in progress on another thread end now."""
         if (child := self._supervisor.child) is not None:

@@ -96,9 +96,12 @@ class Supervisor:
         """Close an object in the child. This takes no lock, since finalizers call it."""
         self._live.pop(origin.key, None)
         child = self.child
+        others = any(each.request[0] != "open_device" for each in self._live.copy().values())
+        if limit is not None or not others:  # with no other model there, killing it loses nothing
+            limit = (limit or 0) + GRACE
         try:
             if child is not None:
-                with suppress(ClosedError), Call(child, (limit or 0) + GRACE) as call:
+                with suppress(ClosedError), Call(child, limit) as call:
                     call.ask("close", origin.key)
         except CrashError as error:  # which has freed it too
             logger.warning("%s", error)
