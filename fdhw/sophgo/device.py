@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 LibraryOption = str | os.PathLike[str] | None
 
+_MEMORY_KIND = 0b111  # of a descriptor's flags; 0 is device memory
+
 
 class Device(device.Device):
     """A Sophgo TPU, or with ``simulator="bm1684x"`` a simulated one.
@@ -51,13 +53,8 @@ class Device(device.Device):
         It is never freed here, and must outlive this device and any mapped view of its memory.
         """
         library = loader.library_in_use()
-        if isinstance(handle, library.ffi.CData):
-            handle = int(library.ffi.cast("uintptr_t", handle))
-        elif isinstance(handle, ctypes.c_void_p):
-            handle = handle.value or 0
-        pointer = library.ffi.cast(
-            "bm_handle_t", integer("a handle's address", handle, 4096, 2**64 - 1)
-        )
+        handle = _handle_address(library.ffi, handle)
+        pointer = library.ffi.cast("bm_handle_t", handle)
         if (index := library.lib.bm_get_devid(pointer)) < 0:
             raise DriverError("bm_get_devid", detail=f"{handle:#x} is not an open bm_handle_t")
         return cls._on(Link(library, index, pointer, owned=False))
@@ -123,6 +120,8 @@ class Device(device.Device):
         """Describe someone else's memory, given as an address or as a ``bm_device_mem_t``."""
         if isinstance(ptr, self._link.ffi.CData) and hasattr(ptr, "address"):
             described: Descriptor = ptr
+            if described.flags & _MEMORY_KIND:
+                raise InputError("this bm_device_mem_t is not of device memory")
             needed = byte_size(as_shape(shape), as_dtype(dtype).itemsize)
             if needed > described.size:
                 raise InputError(f"shape {shape} needs {needed:,} bytes, of {described.size:,}")
@@ -217,6 +216,21 @@ class _Borrowed(arrays.Memory):
     def _release(self) -> None:
         with self._card.idle():
             super()._release()
+
+
+def _handle_address(ffi: Any, handle: Any) -> int:
+    indirect = False
+    if isinstance(handle, ffi.CData) and ffi.typeof(handle).kind in ("pointer", "array"):
+        indirect = ffi.typeof(handle).item.kind == "pointer"
+        handle = int(ffi.cast("uintptr_t", handle))
+    elif isinstance(handle, ctypes._Pointer):
+        indirect = issubclass(handle._type_, ctypes._Pointer | ctypes.c_void_p)
+        handle = ctypes.cast(handle, ctypes.c_void_p).value or 0
+    elif isinstance(handle, ctypes.c_void_p):
+        handle = handle.value or 0
+    if indirect:  # what bm_dev_request fills in; bmlib would follow it and crash
+        raise InputError("this is a pointer to a handle, not a bm_handle_t: pass its [0]")
+    return integer("a handle's address", handle, 4096, 2**64 - 1)
 
 
 def devices(*, simulator: str | None = None, library: LibraryOption = None) -> list[DeviceInfo]:

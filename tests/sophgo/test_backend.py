@@ -173,6 +173,21 @@ def test_a_result_feeds_a_launch_on_another_core_in_order():
         ]
 
 
+@pytest.mark.parametrize(("name", "core"), [("conv_f32", 1), ("conv_f32_bm1688", 2)])
+def test_an_unknown_chip_has_only_the_cores_of_its_model(tpu, name, core):
+    fdhw.load(path(name), cores=[core - 1]).close()
+    with pytest.raises(fdhw.InputError, match=f"core of the BM168.* at most {core - 1}"):
+        fdhw.load(path(name), cores=[core])
+
+
+def test_closing_lets_go_of_the_models_bytes(tpu):
+    data = bytearray(doubling(tpu))
+    with fdhw.load(data) as model, pytest.raises(BufferError):
+        data.clear()
+    data.clear()
+    assert model.closed
+
+
 def test_a_clone_on_another_device_loads_there(tpu, tmp_path):
     file = tmp_path / "model.bmodel"
     file.write_bytes(doubling(tpu))

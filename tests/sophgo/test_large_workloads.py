@@ -1,5 +1,6 @@
 """Many networks, state on the device, SoC boards and host programs, on the stub."""
 
+import ctypes
 import re
 from pathlib import Path
 
@@ -166,9 +167,18 @@ def test_a_borrowed_handle_and_memory_are_never_freed(tpu):
             guest.wrap(frame[1:].descriptor, 2, "float32").fill(0)
             with pytest.raises(fdhw.InputError, match="needs 20 bytes"):
                 guest.wrap(frame.descriptor, 5, "float32")
+            in_system_memory = frame.descriptor
+            in_system_memory.flags = 2
+            with pytest.raises(fdhw.InputError, match="not of device memory"):
+                guest.wrap(in_system_memory, 4, "float32")
         assert not called(tpu, "free", "request")
         assert frame.numpy().tolist() == [1, 0, 0, 4]
-        for bad in (None, 0, "handle"):
+        ffi = host.library.ffi
+        typed = ctypes.cast(int(ffi.cast("uintptr_t", host.handle)), ctypes.POINTER(ctypes.c_char))
+        with fdhw.sophgo.Device.from_handle(typed) as guest:
+            assert guest.index == 1
+        indirect = ffi.new("bm_handle_t *", host.handle), ctypes.pointer(typed)
+        for bad in (None, 0, "handle", frame.descriptor, *indirect):
             with pytest.raises(fdhw.InputError, match="handle"):
                 fdhw.sophgo.Device.from_handle(bad)
 

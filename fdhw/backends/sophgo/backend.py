@@ -225,6 +225,7 @@ class SophgoBackend(Backend):
         return twin
 
     def on_close(self) -> None:
+        del self._file  # it may hold gigabytes, or keep the caller from closing their mmap
         try:
             self._launcher.close()
         finally:
@@ -237,7 +238,7 @@ class SophgoBackend(Backend):
             network = runtime.network(file.network(settings.network).name)
             if settings.any_batch:
                 batching.check_batched(network)
-            cores = opening.chosen_cores(settings.cores, network, runtime.device)
+            cores = opening.chosen_cores(settings.cores, network, runtime)
             self._launcher = Launcher(runtime, network, cores)
             undo.callback(self._launcher.close)
             self._file, self._runtime, self._settings = file, runtime, settings

@@ -85,14 +85,16 @@ def check_device_options(device: Device, simulator: object, library: Any) -> Non
         ) from None
 
 
-def chosen_cores(option: object, network: Network, device: Device) -> tuple[int, ...] | None:
+def chosen_cores(option: object, network: Network, runtime: Runtime) -> tuple[int, ...] | None:
     """Return the cores to launch on, or ``None`` for the plain launch on core 0."""
-    link = device._link
-    available = link.chip.cores or bmodel.MAX_CORES
+    link = runtime.link
+    chip, available = link.chip.name, link.chip.cores
+    if available is None:  # a core that it lacks is fatal, so trust only what the model implies
+        chip = runtime.model.chip
+        available = max([network.cores, *(each.cores or 0 for each in chips_for(chip))])
     if network.cores > available:
         raise ModelError(
-            f"network {network.name!r} needs {network.cores} cores, "
-            f"but a {device.chip} has {available}"
+            f"network {network.name!r} needs {network.cores} cores, but a {chip} has {available}"
         )
     if option is None:
         cores = tuple(range(network.cores))
@@ -102,9 +104,7 @@ def chosen_cores(option: object, network: Network, device: Device) -> tuple[int,
             if isinstance(option, Sequence) and not isinstance(option, str | bytes)
             else [option]
         )
-        cores = tuple(
-            integer(f"a core of the {device.chip}", core, 0, available - 1) for core in listed
-        )
+        cores = tuple(integer(f"a core of the {chip}", core, 0, available - 1) for core in listed)
         if len(set(cores)) != len(cores) or len(cores) != network.cores:
             raise InputError(
                 f"cores must list {network.cores} distinct core(s) "
