@@ -48,7 +48,9 @@ def read_blocks() -> list[Block]:
 
 def score(client: Client, blocks: list[Block], on_block: Callable[[], object]) -> Block:
     """Run every block on some worker, and join the results in order."""
-    predictor = fdhw.Predictor(DIGITS / "digits.bmodel", simulator=True, any_batch=True)
+    # Isolation is optional. Here it also keeps the simulator's chatter off the terminal.
+    model = DIGITS / "digits.bmodel"
+    predictor = fdhw.Predictor(model, simulator=True, any_batch=True, isolate=True)
     futures = client.map(predictor, blocks)
     for _ in as_completed(futures):
         on_block()
