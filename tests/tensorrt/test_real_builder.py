@@ -115,6 +115,15 @@ def test_every_profile_that_growth_makes_builds(source, requests):
             assert network.build(profile).startswith(b"vtrt")
 
 
+def test_a_shape_tensor_of_rank_two_has_a_bound_for_each_value():
+    source = model(
+        "g (float[2,3] x, int64[2,2] pads) => (float[A,B] y) <int64[1] flat = {4}>"
+        "{ listed = Reshape(pads, flat) y = Pad(x, listed) }"
+    )
+    shapes = {"pads": [[size] * 4 for size in (0, 1, 2)]}
+    assert build_engine(source, shapes=shapes).startswith(b"vtrt")
+
+
 def test_turing_gets_an_engine_of_its_own():
     with parsed(STATIC) as network:
         # A plan's byte 32 has a bit for each architecture that it serves, Turing's first.
@@ -170,6 +179,13 @@ def test_external_weights_are_read_from_beside_the_model(tmp_path, fp16):
         build_engine(path, **options)
 
 
+def test_fp16_follows_a_link_to_the_weights(tmp_path):
+    path, weights = with_external_weights(tmp_path)
+    (tmp_path / "weights.bin").symlink_to((tmp_path / "weights.bin").rename(tmp_path / "blob"))
+    [y] = run_in_half(path, x=np.eye(3, dtype=np.float32))
+    np.testing.assert_allclose(y, weights, 1e-3)
+
+
 def test_weights_outside_the_models_folder_are_refused(tmp_path):
     path, _ = with_external_weights(tmp_path)
     path.write_bytes(path.read_bytes().replace(b"weights.bin", b"../eght.bin"))
@@ -197,12 +213,19 @@ def test_fp16_converts_the_graph_and_keeps_its_interface(rtx):
         "g (float[4] x) => (float[4] y) { c = Constant<value_float = 2.0>() y = Mul(c, x) }",
         "g (float[4] x, float[1] c) => (float[4] y) <float[1] c = {2}> { y = Mul(c, x) }",
         "g (float[4] x) => (float[4] y) { m = Max(x, x) y = Add(m, x) }",
+        "g (float[4] x) => (float[4] y, float[1] c) <float[1] c = {2}> { y = Mul(c, x) }",
+        'g (float[4] x) => (float[4] y) { y = acme.f(x) } <domain: "acme", opset_import: ["": 19]>'
+        "f (a) => (b) { c = Constant<value = float {2}>() b = Mul(a, c) }",
+        "g (float[4] x) => (float[4] y) <float one = {1}>"
+        "{ s = ReduceSum<keepdims = 0>(x) big = Greater(s, one) y = If(big) <"
+        "then_branch = t () => (float[4] a) <float[1] c = {2}> { n = Mul(c, x) a = Max(n, x) },"
+        "else_branch = e () => (float[4] b) <float[1] c = {3}> { n = Mul(c, x) b = Min(n, x) }> }",
     ],
-    ids=["value_float", "weight listed as input", "float32 operator"],
+    ids=["value_float", "weight as input", "float32 operator", "weight as output", "local", "if"],
 )
 def test_fp16_of_awkward_graphs(graph):
     assert build_engine(model(graph), fp16=True).startswith(b"vtrt")
-    [y] = run_in_half(model(graph), x=np.arange(4, dtype=np.float32))
+    y = run_in_half(model(graph), x=np.arange(4, dtype=np.float32))[0]
     assert (y.dtype, y.tolist()) == (np.float32, [0, 2, 4, 6])
 
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fdhw.backends.tensorrt.onnx_source import OnnxSource
+from fdhw.backends.tensorrt.onnx_source import OnnxSource, graphs_in, read_weights
 from fdhw.errors import ModelError, UnavailableError
 
 _SHAPE_QUERIES = ("Shape", "Size")
@@ -24,17 +25,21 @@ def converted(source: OnnxSource) -> Iterator[tuple[bytes, Path | None]]:
     with tempfile.TemporaryDirectory(prefix="fdhw-") as folder:
         path = None
         try:
-            # Inference comes before external weights are read: it stops at protobuf's 2 GiB.
-            model = onnx.shape_inference.infer_shapes(source.data)
-            if source.path is not None:
-                onnx.load_external_data_for_model(model, str(source.path.parent))
+            model = onnx.load_from_string(source.data)
+            if model.functions:  # the converter does not look inside them
+                model = onnx.inliner.inline_local_functions(model)
             _hide_weights_from_inputs(model.graph, {info.name for info in source.file.inputs})
-            _make_constants_tensors(onnx, model.graph)
+            _normalize_constants(onnx, model.graph)
+            # Inference comes before external weights are read: it stops at protobuf's 2 GiB.
+            model = onnx.shape_inference.infer_shapes(model)
+            if source.path is not None:
+                read_weights(model, source.path)
             exact, count = _shape_arithmetic(onnx, model.graph), len(model.graph.node)
             model = convert(
                 model, keep_io_types=True, disable_shape_infer=True, node_block_list=exact
             )
             _skip_round_trips(onnx, model.graph.node[count:])
+            _move_casts(model.graph, count)
             if source.file.weight_files:
                 path = Path(folder) / "model.onnx"
                 onnx.save(model, str(path), save_as_external_data=True)
@@ -51,16 +56,22 @@ def _hide_weights_from_inputs(graph: Any, true_inputs: set[str]) -> None:
         graph.input.remove(value)
 
 
-def _make_constants_tensors(onnx: Any, graph: Any) -> None:
-    # The converter overlooks a Constant's value_float and value_floats.
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                _make_constants_tensors(onnx, attribute.g)
-            elif node.op_type == "Constant" and attribute.name in ("value_float", "value_floats"):
-                values = np.array(onnx.helper.get_attribute_value(attribute), np.float32)
-                tensor = onnx.numpy_helper.from_array(values)
-                attribute.CopyFrom(onnx.helper.make_attribute("value", tensor))
+def _normalize_constants(onnx: Any, main: Any) -> None:
+    outputs = {value.name for value in main.output}
+    for graph in list(graphs_in(main)):
+        # The converter takes a weight's name to be unique across branches, and no output's.
+        for place, weight in reversed(list(enumerate(graph.initializer))):
+            if graph is not main or weight.name in outputs:
+                constant = onnx.helper.make_node("Constant", [], [weight.name], value=weight)
+                graph.node.insert(0, constant)
+                del graph.initializer[place]
+        # It also overlooks a Constant's value_float and value_floats.
+        for node in graph.node:
+            for attribute in node.attribute:
+                if node.op_type == "Constant" and attribute.name.startswith("value_float"):
+                    values = np.array(onnx.helper.get_attribute_value(attribute), np.float32)
+                    tensor = onnx.numpy_helper.from_array(values)
+                    attribute.CopyFrom(onnx.helper.make_attribute("value", tensor))
 
 
 def _shape_arithmetic(onnx: Any, graph: Any) -> list[str]:
@@ -97,10 +108,32 @@ def _skip_round_trips(onnx: Any, added: Sequence[Any]) -> None:
             node.input[0] = unrounded.get(node.input[0], node.input[0])
 
 
+def _move_casts(main: Any, count: int) -> None:
+    # The converter appends every cast to the main graph, even one for a value inside a branch.
+    readers: dict[str, dict[str, Any]] = {}
+    for cast in main.node[count:]:
+        readers.setdefault(cast.input[0], {})[cast.output[0]] = copy.copy(cast)
+    del main.node[count:]
+
+    def casts_of(names: Iterable[str]) -> Iterator[Any]:
+        for name in names:
+            for cast in readers.get(name, {}).values():
+                yield cast
+                yield from casts_of(cast.output)
+
+    for graph in list(graphs_in(main)):
+        given = [value.name for value in (*graph.input, *graph.initializer)]
+        made = [given, *(node.output for node in graph.node)]
+        for place, names in reversed(list(enumerate(made))):
+            for cast in reversed(list(casts_of(names))):
+                graph.node.insert(place, cast)
+
+
 def _import_converter() -> tuple[Any, Any]:
     search_path = list(sys.path)
     try:
         import onnx
+        import onnx.inliner
         from onnxruntime.transformers.float16 import convert_float_to_float16
     except ImportError as error:
         raise UnavailableError(

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from fdhw.errors import ModelError
 from fdhw.formats import onnx
@@ -36,10 +38,7 @@ class OnnxSource:
     def _locate(self, name: str) -> Path:
         if self.path is None:
             raise ModelError(f"{self.title} keeps weights in {name!r}, so load it by its path")
-        relative = PurePosixPath(name)
-        if relative.is_absolute() or ".." in relative.parts or "\0" in name:
-            raise ModelError(f"{self.title} names weights outside its own folder: {name!r}")
-        return self.path.parent / relative
+        return _beside(self.path, name)
 
     def _stamp_weights(self) -> list[tuple[int, int]]:
         stamps = []
@@ -49,6 +48,39 @@ class OnnxSource:
             status = path.stat()
             stamps.append((status.st_size, status.st_mtime_ns))
         return stamps
+
+
+def graphs_in(graph: Any) -> Iterator[Any]:
+    """Give a ``GraphProto``, and then the branches and bodies inside it."""
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from graphs_in(attribute.g)
+
+
+def read_weights(model: Any, path: Path) -> None:
+    """Move external weights into the ``ModelProto`` that came from ``path``.
+
+    Like TensorRT's parser and unlike onnx's loader, it takes the links that download caches hold.
+    """
+    for graph in graphs_in(model.graph):
+        constants = [attribute.t for node in graph.node for attribute in node.attribute]
+        for tensor in (*graph.initializer, *constants):
+            if tensor.data_location == tensor.EXTERNAL:
+                where = {entry.key: entry.value for entry in tensor.external_data}
+                content = Source(_beside(path, where["location"])).content()
+                content = content[int(where.get("offset", 0)) :]
+                tensor.raw_data = bytes(content[: int(where.get("length", 0)) or None])
+                tensor.data_location = tensor.DEFAULT
+                del tensor.external_data[:]
+
+
+def _beside(model: Path, name: str) -> Path:
+    relative = PurePosixPath(name)
+    if relative.is_absolute() or ".." in relative.parts or "\0" in name:
+        raise ModelError(f"{model} names weights outside its own folder: {name!r}")
+    return model.parent / relative
 
 
 def file_digest(path: Path) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -69,7 +70,7 @@ def initial(signature: Signature, given: Profile) -> Profile:
     for name, info in infos.items():
         declared, bounds = info.shape or (), given.get(name)
         if name in signature.shape_tensors:
-            count = declared[0] if declared else 1
+            count = math.prod(declared)
             if bounds and len(bounds.min) != count:
                 raise InputError(f"shapes[{name!r}] must bound the shape tensor's {count} values")
         elif bounds:
@@ -182,8 +183,7 @@ def as_ranges(signature: Signature, profile: Profile) -> dict[str, ShapeRange]:
     for info in signature.inputs:
         bounds = profile.get(info.name)
         if info.name in signature.shape_tensors:
-            count = info.shape[0] if info.shape else 1
-            shown = ranges[info.name] = ShapeRange((-1,) * count)
+            shown = ranges[info.name] = ShapeRange((-1,) * math.prod(info.shape or ()))
         else:
             shown = ranges[info.name] = ShapeRange(info.shape or ())
         if bounds is not None:  # past the constructor's checks, since values may be negative

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -205,7 +206,7 @@ def _checked(graph: graphs.Graph, given: IOptimizationProfile) -> Profile:
     for info in signature.inputs:
         name, shape = info.name, info.shape or ()
         if name in signature.shape_tensors:
-            bounds, wanted = given._values.get(name), (-1,) * (shape[0] if shape else 1)
+            bounds, wanted = given._values.get(name), (-1,) * math.prod(shape)
         else:
             static = None if -1 in shape else Bounds(shape, shape, shape)
             bounds, wanted = given._shapes.get(name, static), shape

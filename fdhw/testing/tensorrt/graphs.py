@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
-import os
+import math
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fdhw import dtypes
+from fdhw.backends.tensorrt.onnx_source import read_weights
 from fdhw.backends.tensorrt.signature import Signature
 from fdhw.errors import InputError, UnavailableError
 from fdhw.formats import onnx as onnx_format
@@ -39,7 +41,7 @@ def load(data: bytes, path: str | None) -> bytes:
     try:
         model = onnx.load_from_string(data)
         if path:
-            onnx.load_external_data_for_model(model, os.path.dirname(path))
+            read_weights(model, Path(path))
     except Exception as error:  # protobuf's or the checker's
         raise Unsupported(f"Failed to parse the ONNX model: {error}") from None
     functions = {(function.domain, function.name) for function in model.functions}
@@ -153,7 +155,7 @@ def _as_parsed(info: TensorInfo) -> TensorInfo:
 
 def _is_sizes(info: TensorInfo) -> bool:
     shape = info.shape or ()
-    return str(info.dtype) in ("int32", "int64") and len(shape) <= 1 and -1 not in shape
+    return str(info.dtype) in ("int32", "int64") and -1 not in shape and math.prod(shape) <= 64
 
 
 def _shape_inputs(node: Any) -> list[str]:
