@@ -3,7 +3,9 @@
 For a backend, with ``device`` from ``Device._lease(choice)``:
 
 * **Current device.** ``with device.current():`` around another library's calls. It restores the
-  caller's device, and costs no native call where only one GPU is visible.
+  caller's device, and costs one native call per thread where only one GPU is visible. Use
+  ``device._setting_up()`` instead around a build or a load, and start no capture while
+  ``device._gpu.setups`` has an item.
 * **Stream.** ``Stream(device)`` is a new one, ``Stream(device, borrow)`` someone else's. Pass
   ``stream.handle`` to TensorRT or to ``torch.cuda.ExternalStream``. ``close()`` waits for it.
 * **Ordering.** Enqueue foreign work inside ``with stream.using(reads=inputs, writes=results):``,

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import math
+import threading
 import weakref
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -33,6 +35,10 @@ if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
 _MOST_CACHED_BYTES = 2**31
+
+
+class _Thread(threading.local):
+    has_context = False
 
 
 class Device(core.Device):
@@ -64,6 +70,7 @@ class Device(core.Device):
         self._pool = PinnedPool(gpu)
         self._transfers = Transfers(gpu, self._pool)
         self._choice = gpu.choice
+        self._thread = _Thread()
         self._queues: list[Queue] = []
         self._stream: Any = lambda: None  # weak, so that dropping the device frees it at once
         super().__init__(index, name, memory, space=gpu)
@@ -74,6 +81,7 @@ class Device(core.Device):
         except BaseException:
             unattended(self.close)
             raise
+        self._thread.has_context = True
         gpu.devices[id(self)] = weakref.ref(self)
 
     @property
@@ -101,6 +109,7 @@ class Device(core.Device):
     def current(self) -> AbstractContextManager[None]:
         """Make this the thread's current GPU for a block, for another library's calls."""
         self._check_open()
+        self._bind_context()
         return self._gpu.current()
 
     def synchronize(self) -> None:
@@ -195,6 +204,33 @@ class Device(core.Device):
                     self._transfers.shrink,
                     self._pool.cache.close,
                 )
+
+    def _bind_context(self) -> None:
+        """Give a new thread its CUDA context, which libraries on the driver API expect to find.
+
+        The runtime binds it at the first call that needs one. Unlike ``cudaSetDevice``, this
+        leaves in place a context that the caller has pushed.
+        """
+        if not self._thread.has_context:
+            cudart = self._gpu.runtime
+            with self._gpu.current():
+                cudart.call("cudaStreamGetFlags", cudart.ffi.NULL, cudart.ffi.new("unsigned *"))
+            self._thread.has_context = True
+
+    @contextmanager
+    def _setting_up(self) -> Iterator[None]:
+        """Like ``current``, for another library's calls that may wait for the whole GPU.
+
+        Those fail during a capture on any thread, so backends put theirs off meanwhile.
+        """
+        gpu = self._gpu
+        with gpu.capture_lock:
+            gpu.setups.append(None)
+        try:
+            with self.current():
+                yield
+        finally:
+            gpu.setups.pop()
 
     def _current_queue(self) -> Queue:
         return self._choice.queue or self._queue

@@ -1,12 +1,27 @@
 """What a call does natively: graphs, bindings and copies."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
 import fdhw
 from fdhw import testing
 from fdhw.backends.tensorrt.runner import MOST_GRAPHS
-from tests.tensorrt.models import DOUBLE, PAIR, STATIC, batches, called, doubles, model, rows
+from fdhw.testing.tensorrt import building
+from tests.cuda.peers import Producer
+from tests.cuda.raw import D2H, Raw
+from tests.tensorrt.models import (
+    DOUBLE,
+    NONZERO,
+    PAIR,
+    STATIC,
+    batches,
+    called,
+    doubles,
+    model,
+    rows,
+)
 
 SHAPES = {"x": batches(1, 1, 100, 3)}
 REPLAY = ["cudaGraphLaunch", "cudaStreamSynchronize"]
@@ -66,6 +81,42 @@ def test_the_set_of_graphs_is_bounded(trt):
         assert all(doubles(model, count) for count in range(100, 70, -1) for _ in range(2))
         names = called(trt)
     assert live_graphs(names) == names.count("create_execution_context") == MOST_GRAPHS
+
+
+def test_with_no_room_for_another_context_an_old_one_serves(trt):
+    with fdhw.load(DOUBLE, shapes=SHAPES) as model:
+        assert doubles(model, 2)
+        trt.fail("create_execution_context", status=2)
+        assert doubles(model, 1) and doubles(model, 2)
+
+
+def test_no_capture_starts_while_a_clone_builds(trt, monkeypatch):
+    """A builder's wait for the whole GPU would fail during one."""
+    check, during = building._checked, []
+
+    def run_the_other(*arguments):
+        called(trt)
+        with ThreadPoolExecutor(1) as thread:
+            assert all(thread.map(lambda count: doubles(model, count), [2] * 4))
+        during.extend(called(trt))
+        return check(*arguments)
+
+    with fdhw.load(DOUBLE, shapes=SHAPES) as model, model.clone() as twin:
+        monkeypatch.setattr(building, "_checked", run_the_other)
+        assert doubles(twin, 101)
+        assert during.count("execute_async_v3") == 4 and "cudaStreamBeginCapture" not in during
+        assert doubles(model, 2) and called(trt)[-2:] == REPLAY
+
+
+@pytest.mark.parametrize("count", [1, 2], ids=["new shape", "known shape"])
+def test_a_new_thread_has_a_cuda_context_before_tensorrt_is_called(trt, count):
+    with fdhw.load(DOUBLE, shapes=SHAPES, cuda_graph=False) as model:
+        x = model.enqueue(rows(2))["y"][:count]
+        called(trt)
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(lambda: [model.infer(x) for _ in range(2)]).result()
+        names = [name for name in called(trt) if name != "cudaMalloc"]
+    assert (names[0], names.count("cudaStreamGetFlags")) == ("cudaStreamGetFlags", 1)
 
 
 def test_graphs_are_dropped_when_a_buffer_moves(trt):
@@ -129,6 +180,29 @@ def test_device_arrays_go_in_and_out_with_no_copy(trt, method, form):
             assert not [name for name in names if "Memcpy" in name]
         assert "cudaGraphLaunch" in names
         assert model.native.context.get_tensor_address("x") == x.ptr
+
+
+def test_the_default_stream_follows_enqueue_into_a_borrowed_array(trt):
+    seen = np.empty((2, 3), np.float32)
+    with fdhw.load(STATIC) as model, Raw(trt.library) as raw:
+        y = model.device.empty((2, 3), "float32")
+        out = Producer(raw, y.ptr, y.shape, y.dtype).through("versioned")
+        results = model.enqueue(rows(2), out=out)
+        assert not raw.Memcpy(seen, raw.at(y.ptr), y.nbytes, D2H)
+        assert np.array_equal(seen, -rows(2)) and results["y"].ptr == y.ptr
+
+
+def test_a_shape_that_tensorrt_leaves_unresolved_is_an_error(trt, monkeypatch):
+    with fdhw.load(NONZERO) as model:
+        x = np.float32([0, 1])
+        assert model.infer(x)["where"].tolist() == [[1]]
+        allocator = model.native.context._allocators["where"]
+        notify = allocator.notify_shape
+        with monkeypatch.context() as patch:
+            patch.setattr(allocator, "notify_shape", lambda name, _: notify(name, (1, -1)))
+            with pytest.raises(fdhw.DriverError, match="no usable shape for 'where'"):
+                model.enqueue(x)
+        assert model.infer(x)["where"].tolist() == [[1]]
 
 
 def test_misaligned_and_overlapping_device_arrays_take_a_detour(trt):

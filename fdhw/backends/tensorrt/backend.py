@@ -106,7 +106,7 @@ class TensorRTBackend(Backend):
             own_stream = undo.enter_context(Stream(gpu, stream))
             flavor = flavors.current()
             plugin_libraries.load(flavor, options.plugins)
-            with gpu.current():
+            with gpu._setting_up():
                 if isinstance(model, OnnxSource):
                     recipe = Recipe(flavor, model, options, folder, rebuild)
                     built, metadata = recipe.load(gpu), model.file.properties
@@ -169,7 +169,7 @@ class TensorRTBackend(Backend):
             network = NetworkInfo(model.inputs, model.outputs)
             return ModelInfo("onnx", {model.name or "main": network}, metadata=model.properties)
         file = engine_format.read(content, str(source))
-        with Device(0) as device, device.current():
+        with Device(0) as device, device._setting_up():
             engine = Engine(flavors.current(), file.plan, str(source))
             signature, bounds = engine.signature, engine.profiles
             del engine
@@ -268,10 +268,10 @@ class TensorRTBackend(Backend):
             return built
         if settings.recipe is not None and gpu.name != self._device.name:
             best = {name: bounds.opt for name, bounds in built.profiles[0].items()}
-            with gpu.current():
+            with gpu._setting_up():
                 return settings.recipe.cover(gpu, built.profiles[0], best)
         plan, title = self.serialize(), built.engine.title
-        with gpu.current():
+        with gpu._setting_up():
             engine = Engine(settings.flavor, plan, title, settings.allow_host_code)
         return built._replace(engine=engine)
 
@@ -308,7 +308,7 @@ class TensorRTBackend(Backend):
             logger.warning("%s, so it is being rebuilt; shapes= avoids this", problem)
         self._stream.synchronize()
         self._device.empty_cache()  # the builder needs room to time its kernels
-        with self._device.current():
+        with self._device._setting_up():
             built = recipe.cover(self._device, self._built.profiles[0], request)
             runner = self._new_runner(built)
             self._built, self._runner = built, runner

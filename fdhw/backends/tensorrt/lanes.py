@@ -102,9 +102,10 @@ class Lane:
 
     def launch(self, addresses: Sequence[int], staging: Staging | None, wait: bool) -> None:
         """Run with each tensor at its address, between the copies of ``staging`` if given."""
-        if addresses != self._addresses:
-            self._bind(addresses)
-        if not self._replays:
+        if addresses != self._addresses or not self._replays:
+            self._stream.device._bind_context()
+            if addresses != self._addresses:
+                self._bind(addresses)
             # TensorRT finishes setting up in a first run, which cannot be part of a graph.
             self._runs += 1
             if self._runs > self._patience and self._captures_left and self.regular:
@@ -211,14 +212,17 @@ class Lane:
             staging.enqueue_download(stream)
 
     def _capture(self, staging: Staging | None) -> None:
+        own, gpu = self._stream, self._stream.device._gpu
+        if gpu.setups:
+            return
         # Addresses that keep moving must not pay for a capture each time.
         self._patience = min(2 * self._patience, _MOST_PATIENCE)
-        own = self._stream
         try:
             self.drop_graph()
             # A borrowed stream may be the default one, or be in use by another thread.
-            with nullcontext(own) if own._lender is None else Stream(own.device) as stream:
-                if not self._engine.flavor.may_capture(self.context, stream.handle):
+            usable = nullcontext(own) if own._lender is None else Stream(own.device)
+            with usable as stream, gpu.capture_lock:
+                if gpu.setups or not self._engine.flavor.may_capture(self.context, stream.handle):
                     return
                 with stream.capture() as graph:
                     self._execute(stream, staging)
@@ -240,7 +244,7 @@ def _new_allocator(engine: Engine, stream: Stream) -> Any:
             super().__init__()
             self.stream = stream
             self.memory: dict[str, DeviceArray] = {}
-            self.shapes: dict[str, Shape | None] = {}
+            self.shapes: dict[str, Shape] = {}
             self.error: BaseException | None = None
 
         def reallocate_output(
@@ -259,7 +263,9 @@ def _new_allocator(engine: Engine, stream: Stream) -> Any:
             return self.reallocate_output(tensor_name, memory, size, alignment)
 
         def notify_shape(self, tensor_name: str, shape: Any) -> None:
-            self.shapes[tensor_name] = as_sizes(shape)
+            sizes = as_sizes(shape)
+            if sizes is not None and -1 not in sizes:  # TensorRT 10.16 can leave one unresolved
+                self.shapes[tensor_name] = sizes
 
         def take_error(self) -> BaseException | None:
             error, self.error = self.error, None

@@ -22,7 +22,10 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("fdhw.tensorrt")
 
-_BLAMES_SIZES = re.compile(r"profile|kMIN|kMAX|workspace|out ?of ?memory", re.IGNORECASE)
+_BLAMES_SIZES = re.compile(
+    "profile|kMIN|kMAX|shape|dimension|volume|workspace|any implementation|out ?of ?memory",
+    re.IGNORECASE,
+)
 
 
 class Built(NamedTuple):

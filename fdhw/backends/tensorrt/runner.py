@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,9 @@ from fdhw.backends.tensorrt.profiles import Request
 from fdhw.backends.tensorrt.signature import Signature
 from fdhw.backends.tensorrt.staging import ALIGNMENT, Layout, Staging
 from fdhw.cuda import Stream
+from fdhw.cuda.memory import BorrowedMemory
 from fdhw.cuda.runtime import unattended
+from fdhw.errors import OutOfMemoryError
 from fdhw.host import HostArray
 from fdhw.info import TensorInfo
 from fdhw.shapes import Shape, byte_size
@@ -40,8 +42,7 @@ class Runner:
         self._rooms: dict[str, DeviceArray] = {}
         self._scratch = stream.empty(max(engine.scratch_size, 1), np.uint8)
         try:
-            with self._gpu.current():
-                self.lane = self._new_lane()
+            self.lane = self._new_lane()
         except BaseException:
             self._scratch.close()
             raise
@@ -57,11 +58,12 @@ class Runner:
 
     def start(self, request: Request, profile: int) -> None:
         """Switch to a new lane, or to the one that has been idle for longest."""
-        with self._gpu.current():
+        with self._device.current():
+            if not self._spare and len(self._lanes) < (MOST_GRAPHS if self._graphs else 1):
+                with suppress(OutOfMemoryError):  # another context is only for speed
+                    self._spare.append(self._new_lane())
             if not self._spare:
-                full = len(self._lanes) >= (MOST_GRAPHS if self._graphs else 1)
-                oldest = next(iter(self._lanes))
-                self._spare.append(self._lanes.pop(oldest) if full else self._new_lane())
+                self._spare.append(self._lanes.pop(next(iter(self._lanes))))
             self._spare[-1].configure(request, profile)
         self.lane = self._lanes[tuple(request.values())] = self._spare.pop()
 
@@ -86,7 +88,12 @@ class Runner:
     def enqueue(self, inputs: Sequence[Any], out: Sequence[Any]) -> Sequence[Any]:
         """Start a run, as ``Backend.on_enqueue`` does."""
         with self._gpu.current():
-            return self._launch_in_place(inputs, out, waits_later=False)
+            results = self._launch_in_place(inputs, out, waits_later=False)
+            for target in out:
+                if isinstance(target, DeviceArray) and isinstance(target._memory, BorrowedMemory):
+                    # Its owner will read it on the default stream, which follows the device's.
+                    self._device._queue.before(target._memory.usage, False)
+        return results
 
     def close(self) -> None:
         """Free everything. The stream must have been waited for."""
@@ -100,7 +107,8 @@ class Runner:
                 steps.callback(lane.drop_graph)
 
     def _new_lane(self) -> Lane:
-        return Lane(self.engine, self._signature, self._stream, self._scratch, self._graphs)
+        with self._device._setting_up():
+            return Lane(self.engine, self._signature, self._stream, self._scratch, self._graphs)
 
     # From numpy to numpy, through buffers that stay where they are.
 
@@ -235,7 +243,7 @@ class Runner:
                 self._stream.synchronize()
                 results[info.name] = self.lane.host_arrays[info.name].copy()
             elif info.name not in results:
-                raise log.call_failed("execute_async_v3", f"it gave no output {info.name!r}")
+                raise log.call_failed("execute_async_v3", f"no usable shape for {info.name!r}")
 
 
 def _can_bind(target: Any, shape: Shape, others: Sequence[DeviceArray]) -> bool:
