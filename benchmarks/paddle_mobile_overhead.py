@@ -24,8 +24,8 @@ MODELS = {
 @contextmanager
 def bare_calls(
     library: Any, folder: Path, inputs: dict[str, Any], outputs: dict[str, Any]
-) -> Iterator[Callable[[], None]]:
-    """Give the least that a caller of the shim can do: every argument is made in advance."""
+) -> Iterator[dict[str, Callable[[], None]]]:
+    """Give the two ways to run through the shim alone, with every argument made in advance."""
     lib, ffi = library.lib, library.ffi
 
     def arguments(name: str, array: Any) -> tuple[Any, ...]:
@@ -42,6 +42,15 @@ def bare_calls(
     feed, predict, fetch = lib.pm_feed, lib.pm_predict, lib.pm_fetch
     feeds = [arguments(*each) for each in inputs.items()]
     fetches = [arguments(*each) for each in outputs.items()]
+    _, names, data, dims, ranks = zip(*feeds, *fetches, strict=True)
+    texts = [ffi.new("char[]", name) for name in names]
+    tensors = ffi.new("pm_tensor[]", list(zip(texts, dims, ranks, strict=True)))
+    infer = lib.pm_infer
+    together = (net, tensors, ffi.new("float *[]", data), len(feeds), len(fetches))
+
+    def step_at_once() -> None:
+        if status := infer(*together):
+            check(status)
 
     def step() -> None:
         status = 0
@@ -56,7 +65,7 @@ def bare_calls(
     try:
         options = ffi.new("pm_load_options *", {"batch_size": 1, "lod_mode": True})
         check(lib.pm_load_files(net, bytes(folder / "model"), bytes(folder / "params"), options))
-        yield step
+        yield {"bare shim calls": step, "bare pm_infer": step_at_once}
     finally:
         lib.pm_destroy(net)
 
@@ -67,7 +76,7 @@ def measure(title: str, folder: Path) -> bool:
         out = model.infer(inputs)
         with bare_calls(stub.library, folder, inputs, out) as bare:
             contenders = {
-                "bare shim calls": bare,
+                **bare,
                 "infer": lambda: model.infer(inputs),
                 "infer(out=)": lambda: model.infer(inputs, out=out),
             }

@@ -35,6 +35,12 @@ typedef struct {
     bool lod_mode;
 } pm_load_options;
 
+typedef struct {
+    const char *name;
+    const int64_t *dims;
+    size_t rank;
+} pm_tensor;
+
 /* Why this thread's last failing call failed. */
 const char *pm_last_error(void);
 
@@ -65,6 +71,12 @@ pm_status pm_predict_vector(pm_net *net, const float *data, const int64_t *dims,
 
 /* Copies an output into result, provided that its shape is dims. */
 pm_status pm_fetch(pm_net *net, const char *name, float *result, const int64_t *dims, size_t rank);
+
+/* Feeds, predicts and fetches in one call. Both arrays list the inputs, then the outputs. */
+pm_status pm_infer(pm_net *net, const pm_tensor *tensors, float *const *data, size_t input_count,
+                   size_t output_count);
+/* The member function at which this net's last pm_infer stopped. */
+const char *pm_last_step(const pm_net *net);
 
 #ifdef __cplusplus
 }

@@ -70,6 +70,7 @@ struct pm_net {
     Net net;
     const pm_library *api;
     int threads;  // 0 leaves the library's own choice
+    const char *step = "";
     // The arguments of the hot calls, whose storage is reused.
     string name;
     Tensor tensor;
@@ -314,3 +315,22 @@ pm_status pm_fetch(pm_net *net, const char *name, float *result, const int64_t *
         return PM_OK;
     });
 }
+
+pm_status pm_infer(pm_net *net, const pm_tensor *tensors, float *const *data, size_t input_count,
+                   size_t output_count) {
+    net->step = "Feed";
+    for (size_t place = 0; place < input_count; ++place) {
+        const auto [name, dims, rank] = tensors[place];
+        if (const pm_status status = pm_feed(net, name, data[place], dims, rank)) return status;
+    }
+    net->step = "Predict";
+    if (const pm_status status = pm_predict(net)) return status;
+    net->step = "Fetch";
+    for (size_t place = input_count; place < input_count + output_count; ++place) {
+        const auto [name, dims, rank] = tensors[place];
+        if (const pm_status status = pm_fetch(net, name, data[place], dims, rank)) return status;
+    }
+    return PM_OK;
+}
+
+const char *pm_last_step(const pm_net *net) { return net->step; }

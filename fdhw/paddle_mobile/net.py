@@ -133,7 +133,7 @@ class Net(Resource):
             session.reshape([each.shape for each in arrays])
             self._predicted = False
             if array is None:
-                session.predict(arrays)
+                session.infer(arrays, ())
             else:
                 session.predict_tensor(arrays[0])
             self._predicted = True

@@ -131,6 +131,7 @@ class Plan:
                 names, results if isinstance(results, list) else [results], strict=True
             ):
                 shapes[name] = _checked(name, shape)
+        _check_nan_shows(steps)
         if self.options.optimize and steps:
             check_fusions(steps)
         return steps, [shapes[info.name] for info in program.outputs]
@@ -142,6 +143,22 @@ def _checked(name: str, shape: Shape) -> Shape:
     if math.prod(shape) > MAX_ELEMENTS:
         raise Refusal(f"{name!r} of shape {shape} is over the limit of {MAX_ELEMENTS:,} values")
     return shape
+
+
+def _check_nan_shows(steps: Sequence[Step]) -> None:
+    """A stray NaN is caught in the results, unless a maximum turns it into a wrong number first."""
+    culprits: dict[str, str] = {}
+    for step in steps:
+        operator = step.operator
+        found = [culprits[n] for names in operator.inputs.values() for n in names if n in culprits]
+        if found and operator.type == "pool2d" and step["pooling_type"] == "max":
+            step.refuse(
+                f"it would hide a NaN that the library's {found[0]} of one column, before it, can "
+                "pick up from old memory"
+            )
+        if found or step.keeps_nan:
+            culprit = found[0] if found else operator.type
+            culprits.update(dict.fromkeys(operator.outputs[RULES[operator.type].output], culprit))
 
 
 def _output(info: TensorInfo, shape: Shape) -> TensorInfo:

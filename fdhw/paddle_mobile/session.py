@@ -12,17 +12,16 @@ import numpy as np
 
 from fdhw.errors import DriverError, InputError, OutOfMemoryError
 from fdhw.host import HostArray
-from fdhw.info import TensorInfo
 from fdhw.paddle_mobile.library import Library
 from fdhw.paddle_mobile.plan import Plan, Run
 from fdhw.shapes import Shape
 
 FLOAT32 = np.dtype(np.float32)
 
-# Its place, its name, its shape, and that shape as C takes it: the dims and the rank.
-_Tensor = tuple[int, bytes, Shape, Any, int]
-
-_NO_REASON = "the library gives no reason; from v2.6.0 on, a softmax over the last axis does this"
+_HINTS = {  # for the failures to which the library gives no words
+    "Predict": "no reason is given; from v2.6.0 on, a softmax over the last axis does this",
+    "Fetch": "the library returned no tensor",
+}
 
 # Two nets that convolve at once would overwrite, and even free, each other's scratch buffer.
 _scratch_lock = threading.RLock()
@@ -40,7 +39,9 @@ class Session:
     """Feeds each input exactly once before each prediction, as the library silently requires.
 
     It works out shapes again only if the last feed differed from the one before it. So a new shape
-    that is fed twice, or whose prediction fails, would leave the old shapes in force.
+    that is fed twice, or whose prediction fails, would leave the old shapes in force. And an image
+    smaller than the last makes it allocate every layer at the input's height and width, and crash
+    if that fails. A detour cures both: the same values are first fed under another rank.
     """
 
     def __init__(self, library: Library, handle: Any, plan: Plan) -> None:
@@ -48,87 +49,85 @@ class Session:
         self._library, self._handle = library, handle
         self._lib, self._floats = library.lib, library.ffi.typeof("float[]")
         self._pointer = library.ffi.from_buffer
-        self._feed, self._fetch = library.lib.pm_feed, library.lib.pm_fetch
-        self._feeds: list[_Tensor] = []
-        self._fetches: list[_Tensor] = []
+        self._names = [
+            library.ffi.new("char[]", info.name.encode()) for info in (*plan.inputs, *plan.outputs)
+        ]
+        self._dims: list[Any] = []
+        self._tensors: Any = None  # the inputs, then the outputs: it points into the two above
         self._input_shapes: tuple[Shape, ...] = ()
+        self._input_size = 0
         self._run = Run()
-        self._interrupted = False
+        self._needs_detour = False
 
     def reshape(self, shapes: Sequence[Shape]) -> Sequence[Shape]:
         """Check and take the input shapes of the predictions to come; return the outputs'."""
         if (given := tuple(shapes)) != self._input_shapes:
-            run = self.plan.run(given)
-            self._input_shapes = ()
-            self._feeds = self._tensors(self.plan.inputs, given)
-            self._fetches = self._tensors(self.plan.outputs, run.output_shapes)
+            run, new = self.plan.run(given), self._library.ffi.new
+            size = math.prod(given[0])
+            if len(given) == 1 and len(given[0]) == 4 and size < self._input_size:
+                self._needs_detour = True
+            self._input_shapes, self._input_size = (), size
+            self._dims = [new("int64_t[]", shape) for shape in (*given, *run.output_shapes)]
+            pairs = zip(self._names, self._dims, strict=True)
+            self._tensors = new("pm_tensor[]", [(name, dims, len(dims)) for name, dims in pairs])
             self._run, self._input_shapes = run, given
         return self._run.output_shapes
 
-    def predict(self, arrays: Sequence[HostArray]) -> None:
-        """Feed one clean array per input, and run."""
-        if self._interrupted or self._run.keeps_nan:
+    def infer(self, arrays: Sequence[HostArray], out: Sequence[Any]) -> list[HostArray]:
+        """Run on one clean array per input, and copy an output for each entry of ``out``.
+
+        An entry is a clean array to fill, or ``None`` for a new one. This is the hot path.
+        """
+        run, pointer, floats = self._run, self._pointer, self._floats
+        if self._needs_detour or run.keeps_nan:
             self._prepare(arrays)
-        self._interrupted = True
-        for place, name, _, dims, rank in self._feeds:
-            data = self._pointer(self._floats, arrays[place])
-            if status := self._feed(self._handle, name, data, dims, rank):
-                raise self._library.error("Feed", status)
-        self._predict(self._lib.pm_predict, (self._handle,))
+        data = []
+        results: list[HostArray] = []
+        for array in arrays:
+            data.append(pointer(floats, array))
+        for result in out:
+            if result is None:
+                result = _empty(run.output_shapes[len(results)])
+            results.append(result)
+            data.append(pointer(floats, result))
+        arguments = (self._handle, self._tensors, data, len(arrays), len(results))
+        if status := self._predict(self._lib.pm_infer, arguments):
+            step = self._library.ffi.string(self._lib.pm_last_step(self._handle))
+            raise self._error(step.decode(), status)
+        if run.keeps_nan:
+            for result in results:
+                self._check_result(result)
+        return results
 
     def predict_tensor(self, array: HostArray) -> None:
-        self._predict(self._lib.pm_predict_tensor, self._only_input(array))
+        if status := self._predict(self._lib.pm_predict_tensor, self._only_input(array)):
+            raise self._error("Predict", status)
 
     def predict_vector(self, array: HostArray) -> HostArray:
-        shape = (math.prod(self._run.output_shapes[0]),)
-        try:
-            result = np.empty(shape, FLOAT32)
-        except MemoryError:
-            raise _no_room(shape) from None
-        target = self._pointer(self._floats, result)
-        self._predict(self._lib.pm_predict_vector, (*self._only_input(array), target, result.size))
-        if self._run.keeps_nan:
-            self._check_result(result)
+        result = _empty((math.prod(self._run.output_shapes[0]),))
+        arguments = (*self._only_input(array), self._pointer(self._floats, result), result.size)
+        if status := self._predict(self._lib.pm_predict_vector, arguments):
+            raise self._error("Predict", status)
+        self._check_result(result)
         return result
 
     def fetch(self, place: int) -> HostArray:
         """Return a copy of one output."""
-        return self.fetch_into({place: None}, self._fetches[place : place + 1])[0]
-
-    def fetch_into(self, out: Any, tensors: Sequence[_Tensor] = ()) -> list[HostArray]:
-        """Copy each output to its place in ``out``: a clean array, or ``None`` for a new one."""
-        results = []
-        for place, name, shape, dims, rank in tensors or self._fetches:
-            result = out[place]
-            if result is None:
-                try:
-                    result = np.empty(shape, FLOAT32)
-                except MemoryError:
-                    raise _no_room(shape) from None
-            data = self._pointer(self._floats, result)
-            if status := self._fetch(self._handle, name, data, dims, rank):
-                raise self._library.error("Fetch", status, "the library returned no tensor")
-            if self._run.keeps_nan:
-                self._check_result(result)
-            results.append(result)
-        return results
-
-    def _tensors(self, infos: Sequence[TensorInfo], shapes: Sequence[Shape]) -> list[_Tensor]:
-        new = self._library.ffi.new
-        return [
-            (place, infos[place].name.encode(), shape, new("int64_t[]", shape), len(shape))
-            for place, shape in enumerate(shapes)
-        ]
+        result = _empty(self._run.output_shapes[place])
+        tensor = self._tensors[len(self.plan.inputs) + place]
+        data = self._pointer(self._floats, result)
+        if status := self._lib.pm_fetch(self._handle, tensor.name, data, tensor.dims, tensor.rank):
+            raise self._error("Fetch", status)
+        self._check_result(result)
+        return result
 
     def _only_input(self, array: HostArray) -> tuple[Any, ...]:
         """Return the first arguments of a prediction that feeds its own input."""
         self._prepare([array])
-        self._interrupted = True
-        *_, dims, rank = self._feeds[0]
-        return self._handle, self._pointer(self._floats, array), dims, rank
+        return self._handle, self._pointer(self._floats, array), array.shape, array.ndim
 
     def _check_result(self, result: HostArray) -> None:
-        if np.isnan(result).any():
+        if self._run.keeps_nan and np.isnan(result).any():
             raise DriverError(
                 "Predict",
                 detail=f"a result holds NaN, which the library's {self._run.keeps_nan} of one "
@@ -143,24 +142,29 @@ class Session:
                         f"input {info.name!r} holds NaN or infinity, which the library's "
                         f"{self._run.keeps_nan} of one column would spread to later results"
                     )
-        if self._interrupted:
-            # Feeding another shape first makes the library see a change, and start afresh.
-            array, name = arrays[0], self.plan.inputs[0].name.encode()
+        if self._needs_detour:
+            array = arrays[0]
             flat = (array.size,) if array.ndim > 1 else (array.size, 1)
             data = self._pointer(self._floats, array)
-            if status := self._feed(self._handle, name, data, flat, len(flat)):
-                raise self._library.error("Feed", status)
+            if status := self._lib.pm_feed(self._handle, self._names[0], data, flat, len(flat)):
+                raise self._error("Feed", status)
 
-    def _predict(self, function: Callable[..., int], arguments: tuple[Any, ...]) -> None:
+    def _predict(self, function: Callable[..., int], arguments: tuple[Any, ...]) -> int:
+        self._needs_detour = True
         if self._run.uses_scratch:
             with _scratch_lock:
                 status = function(*arguments)
         else:
             status = function(*arguments)
-        if status:
-            raise self._library.error("Predict", status, _NO_REASON)
-        self._interrupted = False
+        self._needs_detour = status != 0
+        return status
+
+    def _error(self, function: str, status: int) -> DriverError:
+        return self._library.error(function, status, _HINTS.get(function, ""))
 
 
-def _no_room(shape: Shape) -> OutOfMemoryError:
-    return OutOfMemoryError("malloc", detail=f"no room for a result of shape {shape}")
+def _empty(shape: Shape) -> HostArray:
+    try:
+        return np.empty(shape, FLOAT32)
+    except MemoryError:
+        raise OutOfMemoryError("malloc", detail=f"no room for a result of shape {shape}") from None

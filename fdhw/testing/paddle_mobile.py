@@ -44,7 +44,7 @@ class PaddleMobileStub(Stub):
         "Predict": _RETURNS_FALSE,
     }
     _other_functions = ("~Net",)
-    _calls_back = ("pm_predict", "pm_predict_tensor", "pm_predict_vector")
+    _calls_back = ("pm_infer", "pm_predict", "pm_predict_tensor", "pm_predict_vector")
 
     def _open(self, path: Path) -> Library:
         self._ffi = libraries.declarations("stub_paddle_mobile")

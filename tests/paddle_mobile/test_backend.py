@@ -199,6 +199,26 @@ def test_nan_is_kept_out_of_a_kernel_that_would_keep_it(stub_paddle_mobile):
             model.infer(ones(2, 4))
 
 
+def test_a_max_pool_that_would_hide_that_nan_is_refused(stub_paddle_mobile):
+    def excited(pooling_type):
+        builder = Builder(-1, 2, 4, 4).pool((-1, 2, 1, 1), global_pooling=True)
+        gate = builder.conv((-1, 2, 1, 1), (2, 2, 1, 1)).last
+        builder.add("elementwise_mul", (), {"X": "x", "Y": gate}, axis=0)
+        return builder.pool(pooling_type=pooling_type)
+
+    load(excited("avg")).close()
+    with pytest.raises(fdhw.ModelError, match=r"pool2d.*NaN.*conv2d"):
+        load(excited("max"))
+
+
+def test_a_smaller_batch_of_images_is_first_fed_flat(stub_paddle_mobile):
+    with fdhw.load(CONVNET, device=np.int64(0)) as model:
+        for batch, feeds in [(3, 1), (1, 2), (1, 1), (2, 1)]:
+            stub_paddle_mobile.calls.clear()
+            model.infer(ones(batch, 3, 8, 8))
+            assert [call.name for call in stub_paddle_mobile.calls].count("Feed") == feeds
+
+
 @pytest.mark.parametrize("source", [CONVNET, DIGITS / "fluid", TWOIO])
 def test_every_native_failure_is_survived(source):
     def action():

@@ -165,6 +165,24 @@ def test_an_activation_may_work_in_place():
         assert_close(model.infer(x), {builder.last: np.maximum(x @ first, 0) @ second})
 
 
+def test_a_result_may_replace_its_input():
+    builder = Builder(-1, 5).mul((5, 5))
+    x = np.random.default_rng(0).standard_normal((3, 5), np.float32)
+    wanted = {builder.last: x @ next(iter(builder.weights.values()))}
+    with load(builder) as model:
+        assert_close(model.infer(x, out=x), wanted)
+
+
+def test_a_smaller_batch_does_not_allocate_every_layer_at_the_size_of_the_input():
+    channels = 2**16  # 128 GiB at that size
+    builder = Builder(-1, 1, 512, 512).pool((-1, 1, 2, 2), ksize=[1, 1], strides=[256, 256])
+    (weights,) = builder.conv((-1, channels, 2, 2), (channels, 1, 1, 1)).weights.values()
+    with load(builder) as model:
+        for batch in (2, 1, 2):
+            x = np.random.default_rng(batch).random((batch, 1, 512, 512), np.float32)
+            assert_close(model.infer(x), {builder.last: convolved(x[..., ::256, ::256], weights)})
+
+
 def test_a_kernel_that_reads_past_its_input_does_not_crash():
     builder = Builder(-1, 5).mul((5, 3))
     x = at_the_end_of_memory(np.arange(15, dtype=np.float32).reshape(3, 5))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal
 
 from fdhw.backends.base import Backend
@@ -32,6 +33,8 @@ class PaddleMobileBackend(Backend):
     """
 
     name = "paddle_mobile"
+
+    _may_write_over_inputs = True  # outputs leave the library's memory only after the prediction
 
     def __init__(
         self,
@@ -102,9 +105,7 @@ class PaddleMobileBackend(Backend):
         return self._session.reshape(shapes)
 
     def on_infer(self, inputs: Sequence[Any], out: Sequence[Any]) -> list[HostArray]:
-        session = self._session
-        session.predict(inputs)
-        return session.fetch_into(out)
+        return self._session.infer(inputs, out)
 
     def on_clone(
         self, *, device: str | int | Device | None = None, threads: int | None = None
@@ -139,6 +140,6 @@ def _choose(device: object) -> tuple[Literal["cpu", "opencl"], object]:
         return "cpu", device
     if isinstance(device, str) and device in ("opencl", "opencl:0"):
         return "opencl", 0
-    if type(device) in (str, int) and device in ("cpu", "cpu:0", "0", 0):
+    if isinstance(device, str | Integral) and str(device) in ("cpu", "cpu:0", "0"):
         return "cpu", 0
     raise InputError(f'device must be "cpu" or "opencl", not {device!r}')
