@@ -15,7 +15,7 @@ from typing import Any
 from fdhw.arrays import DeviceArray
 from fdhw.backends.arguments import Array
 from fdhw.backends.base import Backend
-from fdhw.backends.learning import map_arrays, may_learn
+from fdhw.backends.learning import is_flat, map_arrays, may_learn
 from fdhw.backends.registry import load
 from fdhw.errors import InputError
 from fdhw.host import HostArray
@@ -157,6 +157,8 @@ class Pool(Resource):
     def _snapshot(self, inputs: Any) -> Any:
         """Check ``inputs``, and return arrays that the caller's next steps cannot change."""
         model = self._models[0]
+        if may_learn(model) and not is_flat(inputs):
+            return map_arrays(model, inputs, self._keep)
         tensors = model._inputs
         try:
             values = tensors.in_order(inputs)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from fdhw.errors import InputError
+from fdhw.errors import Error, InputError
 from fdhw.sources import Source
 
 
@@ -28,7 +28,7 @@ def dumps(value: object, what: str, refer: Callable[[object], object] | None = N
     stream = io.BytesIO()
     try:
         Pickler(stream, pickle.HIGHEST_PROTOCOL).dump(value)
-    except (InputError, MemoryError):
+    except (Error, MemoryError):
         raise
     except Exception as error:  # an object's own __reduce__ can raise anything
         raise InputError(f"{what} cannot be sent to another process: {error}") from error

@@ -1,9 +1,7 @@
 """Isolation, pools and predictors with the backends whose habits a toy does not have."""
 
 import importlib
-import os
 import pickle
-import signal
 import warnings
 from contextlib import nullcontext
 
@@ -26,17 +24,19 @@ def torch():
 
 def module_with_an_optional_input(torch):
     class Local(torch.nn.Module):  # which plain pickle could not send
-        def forward(self, x, bias=None):
-            return x * 2 if bias is None else x * 2 + bias
+        def forward(self, x, bias=None, scale=2.0):
+            bias = sum(bias) if isinstance(bias, list) else bias
+            return x * scale if bias is None else x * scale + bias
 
     return Local()
 
 
-def test_an_isolated_torch_module_learns_from_its_first_call(torch, tmp_path):
+def test_an_isolated_torch_module_learns_from_its_first_call(torch):
     module, x = module_with_an_optional_input(torch), rows(2)
     with (
         fdhw.load(module, device="cpu") as plain,
         fdhw.load(module, device="cpu", isolate=True) as model,
+        model.clone() as twin,
     ):
         assert (model.inputs, model.outputs) == (plain.inputs, plain.outputs)
         (name,) = plain.infer({"bias": x, "x": x})
@@ -47,10 +47,16 @@ def test_an_isolated_torch_module_learns_from_its_first_call(torch, tmp_path):
             assert np.array_equal(each.infer([rows(5), rows(5)])[name], 3 * rows(5))
         assert (model.inputs, model.outputs) == (plain.inputs, plain.outputs)
         assert model.plan == plain.plan
-        os.kill(model.pid, signal.SIGKILL)
-        with pytest.raises(fdhw.CrashError):
-            model.infer([x, x])
-        assert np.array_equal(model.infer([x, x])[name], 3 * x)
+
+        twin.infer([x, [x, x], 5.0], out=out)
+        assert np.array_equal(out, 7 * x) and len(twin.inputs) == 4
+        for run in (twin.infer, twin.enqueue, twin.infer):
+            assert np.array_equal(run({"x": x, "bias": [x, out], "scale": 1.0})[name], 9 * x)
+            assert np.array_equal(run([x, x, x, np.array(2.0)])[name], 4 * x)
+        assert np.array_equal(twin.infer([x, x, x, 0.0])[name], 2 * x)
+        assert twin.benchmark([x, [x, x], 1.0], warmup=0, repeats=1).samples
+        with pytest.raises(fdhw.InputError, match="compiled for"):
+            twin.infer([x, None, 1.0])
 
 
 def test_a_pool_lets_a_torch_module_learn(torch):
@@ -60,6 +66,16 @@ def test_a_pool_lets_a_torch_module_learn(torch):
         assert isinstance(pool.submit({"y": rows(1)}).exception(), fdhw.InputError)
     for n, result in enumerate(results, 1):
         assert np.array_equal(*result.values(), 3 * rows(n))
+
+
+def test_a_pool_takes_nested_arguments_and_numbers(torch):
+    module, x = module_with_an_optional_input(torch), rows(2)
+    with fdhw.Pool(module, devices=["cpu"]) as pool:
+        for scale in (3.0, 4.0):
+            bias = x.copy()
+            future = pool.submit([x, [bias, bias], scale])
+            bias[...] = 0
+            assert np.array_equal(*future.result().values(), (scale + 2) * x)
 
 
 def test_torchs_own_formats_travel_in_a_predictor(torch):

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from numbers import Real
 from typing import Any
+
+from numpy import ndarray
 
 from fdhw import libraries
 from fdhw.arrays import DeviceArray, Memory
@@ -20,7 +22,7 @@ from fdhw.backends.isolation.device import IsolatedDevice, check_reachable, loca
 from fdhw.backends.isolation.facts import Declaration, ModelFacts
 from fdhw.backends.isolation.layout import Layout, have_same_forms, refill
 from fdhw.backends.isolation.supervisor import Call, Origin, Supervisor, working_folder
-from fdhw.backends.learning import map_arrays
+from fdhw.backends.learning import is_flat, map_arrays
 from fdhw.backends.timing import BenchmarkResult
 from fdhw.cpu import CpuDevice
 from fdhw.device import Device
@@ -41,6 +43,10 @@ def load_isolated(source: Source, timeout: object, options: dict[str, Any]) -> I
     device = options.get("device")
     supervisor = device._supervisor if isinstance(device, IsolatedDevice) else Supervisor()
     return IsolatedBackend(supervisor, portable.pack_source(source), options, seconds)
+
+
+class _Verbatim(list[Any]):
+    """Holds a whole call that only the real backend can take apart, such as a nested one."""
 
 
 class IsolatedBackend(Backend):
@@ -72,7 +78,8 @@ class IsolatedBackend(Backend):
                 device = self._stand_in_for_device(devices, facts.device_keys)
                 leases.enter_context(device._lease(device))
             inputs, outputs, self._shown_inputs, self._shown_outputs = facts.declaration
-            self._may_learn, self._by_name = facts.may_learn, False
+            self._may_learn = self._may_nest = facts.may_learn
+            self._by_name = False
             metadata = pickle.loads(facts.metadata)
             super().__init__(
                 inputs=inputs, outputs=outputs, device=device, metadata=metadata, cast=facts.cast
@@ -221,12 +228,12 @@ class IsolatedBackend(Backend):
         return IsolatedDevice(self._supervisor, self._origin, self._timeout)
 
     def _admit_inputs(self, given: Any, held: list[Memory]) -> list[Any]:
-        if self._may_learn and not self._foresees(given):
+        nested = self._may_nest and not is_flat(given)
+        if self._may_learn and (nested or not self._foresees(given)):
             with self._supervisor.call(self._timeout) as call:
-                places = map_arrays(self, given, partial(locate, call))
-                self._update(call.ask("learn", self._origin.key, places))
-            self._by_name = isinstance(places, dict)  # a new child must learn the same
-        return Backend._admit_inputs(self, given, held)
+                self._update(call.ask("learn", self._origin.key, self._pack(call, given)))
+            self._by_name = isinstance(given, Mapping)  # a new child must learn the same
+        return _Verbatim([given]) if nested else Backend._admit_inputs(self, given, held)
 
     def _foresees(self, given: Any) -> bool:
         try:
@@ -241,7 +248,15 @@ class IsolatedBackend(Backend):
         if (inputs, outputs) != (self._inputs.infos, self._outputs.infos):
             self.declare(inputs, outputs)
 
+    def _pack(self, call: Call, given: Any) -> bytes:
+        def refer(item: object) -> Place | None:
+            return locate(call, item) if isinstance(item, ndarray | DeviceArray) else None
+
+        return portable.dumps(map_arrays(self, given, lambda array: array), "the call", refer)
+
     def _send(self, call: Call, inputs: Sequence[Array]) -> Any:
+        if isinstance(inputs, _Verbatim):
+            return self._pack(call, inputs[0])
         places = [locate(call, array) for array in inputs]
         return dict(zip(self._inputs.names, places, strict=True)) if self._by_name else places
 
@@ -258,7 +273,7 @@ class IsolatedBackend(Backend):
         sent, room, outputs = self._send(call, inputs), self._room_for(call, out), self._outputs
         results = self._views(call, call.ask("infer", self._origin.key, sent, room))
         on_device = any(isinstance(array, DeviceArray) for array in (*inputs, *out))
-        if not on_device and outputs is self._outputs:
+        if not on_device and outputs is self._outputs and not isinstance(inputs, _Verbatim):
             views = [
                 call.channel.view(place) for place in (sent.values() if self._by_name else sent)
             ]

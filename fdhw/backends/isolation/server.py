@@ -30,7 +30,7 @@ from fdhw.backends.learning import may_learn
 from fdhw.backends.timing import BenchmarkResult, measure
 from fdhw.errors import UnavailableError
 
-Inputs = list[Place] | dict[str, Place]
+Inputs = list[Place] | dict[str, Place] | bytes  # bytes: a pickled call that refers to places
 # The model's declaration if that is new, and where each result is.
 Outcome = tuple[Declaration | None, list[Any]]
 
@@ -127,7 +127,7 @@ class Session:
         results = model.infer(arrays, out=targets)
         answers = [places.get(name) or self._channel.put(results[name]) for name in results]
         given = inputs.values() if isinstance(inputs, dict) else inputs
-        if all(place[0] is None for place in (*given, *answers)):
+        if not isinstance(given, bytes) and all(place[0] is None for place in (*given, *answers)):
             views = [
                 results[name] if name in places else self._channel.view(place)
                 for name, place in zip(results, answers, strict=True)
@@ -229,6 +229,8 @@ class Session:
         return type(whole)(whole.device, whole._memory, shape, dtype, whole._offset + offset)
 
     def _arrays(self, places: Inputs) -> Any:
+        if isinstance(places, bytes):
+            return portable.loads(places, self._array)
         if isinstance(places, dict):
             return {name: self._array(place) for name, place in places.items()}
         return [self._array(place) for place in places]
