@@ -14,6 +14,12 @@ def double(inputs):
     return {"y": inputs["x"] * 2}
 
 
+def load(**options):
+    x, y = (fdhw.TensorInfo(name, (-1, 3), "float32") for name in "xy")
+    data = testing.bmodel(networks={"add_one": ([x], [y]), "double": ([x], [y])}, stages=[1, 4])
+    return fdhw.load(data, backend=StubbedSophgo, isolate=True, **options)
+
+
 class StubbedSophgo(fdhw.SophgoBackend):
     def __init__(self, source, **options):
         if not _stubs:

@@ -11,17 +11,9 @@ import pytest
 import fdhw
 from fdhw import testing
 from fdhw.testing import BackendContract, Subject
-from tests.embedding.stubbed import StubbedSophgo
+from tests.embedding.stubbed import load
 from tests.embedding.toy import is_running, rows
-from tests.support import DATA, DIGITS, digits_test_set
-
-X, Y = (fdhw.TensorInfo(name, (-1, 3), "float32") for name in "xy")
-
-
-def load(**options):
-    networks = {"add_one": ([X], [Y]), "double": ([X], [Y])}
-    data = testing.bmodel(networks=networks, stages=[1, 4])
-    return fdhw.load(data, backend=StubbedSophgo, isolate=True, **options)
+from tests.support import DATA, DIGITS, ROOT, digits_test_set
 
 
 @pytest.fixture(scope="module")
@@ -39,14 +31,17 @@ def crash(model):
 
 class TestContract(BackendContract):
     @pytest.fixture
-    def subject(self):
+    def subject(self, shared):
+        def open_in_the_same_child(**options):  # the toy's contract starts a child each time
+            return load(device=shared.device, **options) if options else shared.clone(device=1)
+
         script = f"""if True:
-            import sys; sys.path.insert(0, {str(DATA.parent.parent)!r})
-            from tests.embedding.test_isolated_accelerator import load, rows
-            model = load(); results = model.enqueue(rows(1))
+            import sys; sys.path.insert(0, {str(ROOT)!r})
+            from tests.embedding import stubbed, toy
+            model = stubbed.load(); results = model.enqueue(toy.rows(1))
         """
         samples = [({"x": x}, {"y": x + 1}) for x in (rows(1), rows(4, 7))]
-        return Subject(load, samples, script=script)
+        return Subject(open_in_the_same_child, samples, script=script)
 
     @pytest.fixture
     def model(self, shared):
@@ -151,28 +146,16 @@ def test_refuses_what_belongs_to_another_process(shared):
 
 
 @pytest.mark.simulator
-def test_two_simulated_chips_run_side_by_side():
-    with ExitStack() as stack:
-        names = ("conv_f32_bm1684", "conv_f32_bm1688")
-        paths = [DATA / "sophgo" / f"{name}.bmodel" for name in names]
-        models = [
-            stack.enter_context(fdhw.load(path, simulator=True, isolate=True)) for path in paths
-        ]
-        for path, model in zip(paths, models, strict=True):
-            with np.load(path.with_suffix(".npz")) as case:
-                result = model.infer(case["case0/in/x"])["y_Relu"]
-                assert np.array_equal(result, case["case0/out/y_Relu"])
-
-
-@pytest.mark.simulator
-def test_a_zeroed_payload_ends_only_the_child(tmp_path, caplog, capfd):
+def test_a_zeroed_payload_ends_only_its_child_and_chips_run_side_by_side(tmp_path, caplog, capfd):
     good = (DIGITS / "digits.bmodel").read_bytes()
     payload = int.from_bytes(good[12:20], "little")
     path = tmp_path / "digits.bmodel"
     path.write_bytes(good[:-payload] + bytes(payload))
-    digits = digits_test_set()
+    digits, other_chip = digits_test_set(), DATA / "sophgo" / "conv_f32_bm1688.bmodel"
     with (
         caplog.at_level(logging.INFO, "fdhw"),
+        np.load(other_chip.with_suffix(".npz")) as case,
+        fdhw.load(other_chip, simulator=True, isolate=True) as neighbour,
         fdhw.load(path, simulator=True, isolate=True, timeout=60) as model,
     ):
         with pytest.raises(fdhw.CrashError, match=r"(?s)(status|signal) \d+.*last output") as crash:
@@ -180,5 +163,7 @@ def test_a_zeroed_payload_ends_only_the_child(tmp_path, caplog, capfd):
         assert str(crash.value).splitlines()[-1].strip() in caplog.text
         path.write_bytes(good)
         probs = model.infer(digits["image"][:1])["probs_Softmax"]
+        result = neighbour.infer(case["case0/in/x"])["y_Relu"]
+        assert np.array_equal(result, case["case0/out/y_Relu"])
     np.testing.assert_allclose(probs, digits["probs"][:1], atol=1e-5)
     assert capfd.readouterr() == ("", "")

@@ -40,9 +40,16 @@ def no_core_files():
 
 
 @pytest.fixture(scope="module")
-def shared():
+def loaded():
     with load() as model:
         yield model
+
+
+@pytest.fixture
+def shared(loaded):
+    loaded.timeout = None
+    loaded.synchronize()  # which starts a child if the last test ended one
+    return loaded
 
 
 def doubles(model, count=2):
@@ -104,23 +111,23 @@ def test_a_hang_is_an_error_after_the_timeout():
         assert doubles(model)
 
 
-def test_each_run_of_a_benchmark_has_the_whole_timeout():
-    with load(timeout=1) as model:
-        assert model.benchmark(ask(toy.NAP), warmup=0, repeats=4).min >= 0.3
-        model.timeout = 0.1
-        with pytest.raises(fdhw.CrashError, match="hung"):
-            model.benchmark(ask(toy.HANG), repeats=10**6)
+def test_each_run_of_a_benchmark_has_the_whole_timeout(shared):
+    shared.timeout = 1
+    assert shared.benchmark(ask(toy.NAP), warmup=0, repeats=4).min >= 0.3
+    shared.timeout = 0.1
+    with pytest.raises(fdhw.CrashError, match="hung"):
+        shared.benchmark(ask(toy.HANG), repeats=10**6)
 
 
-def test_slow_imports_are_not_a_hang(tmp_path):
+def test_slow_imports_are_not_a_hang(shared, tmp_path):
     def import_all(model):
         sys.path.append(str(tmp_path))
         return [__import__(f"slow_{number}").__name__ for number in range(6)]
 
     for number in range(6):
         (tmp_path / f"slow_{number}.py").write_text("import time; time.sleep(0.2)")
-    with load(timeout=1) as model:
-        assert model.evaluate(import_all)[-1] == "slow_5"
+    shared.timeout = 1
+    assert shared.evaluate(import_all)[-1] == "slow_5"
 
 
 def test_a_crash_a_hang_or_an_error_while_loading_leaves_nothing(monkeypatch):
@@ -184,13 +191,17 @@ def test_a_call_that_hangs_on_a_daemon_thread_does_not_prevent_exit():
     assert not is_running(int(run_python(script, timeout=60).stdout))
 
 
-def test_the_child_outlives_the_thread_that_loaded_it():
-    with ThreadPoolExecutor(1) as thread:
-        model = thread.submit(load).result()
-    with model:
-        first = model.pid
-        model.infer(ask(toy.NAP))
-        assert model.pid == first
+def test_the_child_outlives_the_loading_thread_and_the_default_socket_timeout():
+    socket.setdefaulttimeout(0.01)
+    try:
+        with ThreadPoolExecutor(1) as thread:
+            model = thread.submit(load).result()
+        with model:
+            first = model.pid
+            model.infer(ask(toy.NAP))
+            assert model.pid == first
+    finally:
+        socket.setdefaulttimeout(None)
 
 
 def test_ctrl_c_stops_a_hung_call():
@@ -345,6 +356,15 @@ def test_a_restart_that_fails_is_tried_again(tmp_path, monkeypatch):
         assert model.evaluate(lambda model: os.environ["TOY_SETTING"]) == "at load"
 
 
+def test_a_new_child_learns_the_names_that_the_last_one_did():
+    with fdhw.load(b"", backend=toy.Learner, isolate=True) as model:
+        assert list(model.infer({"b": rows(1), "a": rows(2)})) == ["b", "a"]
+        os.kill(model.pid, signal.SIGKILL)
+        with pytest.raises(fdhw.CrashError):
+            model.synchronize()
+        assert np.array_equal(model.infer([rows(1), rows(3)])["a"], rows(3))
+
+
 def test_any_dtype_and_size_comes_back_exact(monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)  # as in some builds of Python
     noise = np.random.default_rng(0).integers(0, 256, 1 << 18, np.uint8)
@@ -376,14 +396,14 @@ def test_repeated_and_changing_calls_agree_with_numpy():
             assert np.array_equal((out or results)["twice"], 2 * x)
 
 
-def test_a_large_result_is_written_straight_into_shared_memory():
+def test_a_large_result_is_written_straight_into_shared_memory(shared):
     def spy(model):
         run = model.on_infer
         model.on_infer = lambda inputs, out: seen.append(out[0] is not None) or run(inputs, out)
         model.seen = seen
 
     seen = []
-    with load() as model:
+    with shared.clone() as model:
         model.evaluate(spy)
         assert all(doubles(model, count) for count in (1, 1, 50_000, 50_000, 60_000))
         assert model.evaluate(lambda model: model.seen) == [False, False, True, True, True]
@@ -398,15 +418,6 @@ def test_a_lack_of_shared_memory_is_an_error(shared, monkeypatch):
         with pytest.raises(fdhw.OutOfMemoryError, match="shared memory"):
             shared.infer(np.zeros((5_000_000, 3), np.float32))
     assert doubles(shared)
-
-
-def test_the_programs_default_socket_timeout_is_not_ours():
-    socket.setdefaulttimeout(0.01)
-    try:
-        with load() as model:
-            model.infer(ask(toy.NAP))
-    finally:
-        socket.setdefaulttimeout(None)
 
 
 @pytest.mark.parametrize(

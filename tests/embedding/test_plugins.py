@@ -62,7 +62,7 @@ def test_the_example_passes_the_contract_suite(site, tmp_path):
     process = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "--basetemp", tmp_path / "temporary"],
         cwd=tmp_path,
-        env={**os.environ, "PYTHONPATH": str(site)},
+        env={**os.environ, "PYTHONPATH": str(site), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
         capture_output=True,
         text=True,
     )

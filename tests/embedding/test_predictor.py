@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import pickle
-import signal
 import threading
 import weakref
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -16,7 +15,7 @@ import pytest
 import fdhw
 from fdhw import testing
 from tests.embedding import toy
-from tests.embedding.toy import rows
+from tests.embedding.toy import is_running, note_load, rows, wait_until
 from tests.support import DIGITS, digits_test_set
 
 
@@ -26,11 +25,6 @@ def predictor(source=b"toy", **options):
 
 def copy_of(original):
     return pickle.loads(pickle.dumps(original))
-
-
-def note_load(folder):
-    with (folder / str(os.getpid())).open("a") as file:
-        file.write("load ")
 
 
 def test_passes_other_columns_through_and_takes_read_only_blocks():
@@ -128,13 +122,17 @@ def test_dask_scores_the_digits_although_a_worker_is_killed(tmp_path):
 
     from examples import dask_digits
 
-    blocks, finished = dask_digits.read_blocks(), []
+    # The simulator is slow, so this takes ten digits from each of six blocks.
+    blocks = [{key: block[key][:10] for key in block} for block in dask_digits.read_blocks()[::2]]
+    finished, helpers = [], []
     with (
         dask.config.set({"temporary-directory": str(tmp_path)}),
         dask_digits.local_cluster(2) as cluster,
         Client(cluster) as client,
     ):
         first = list(client.run(os.getpid).values())
+        for nanny in cluster.workers.values():
+            nanny.close_gracefully()  # which only keeps it from starting a replacement
         listening = {
             link.laddr.ip
             for pid in (os.getpid(), *first)
@@ -148,11 +146,13 @@ def test_dask_scores_the_digits_although_a_worker_is_killed(tmp_path):
         def kill_one_half_way():
             finished.append(None)
             if len(finished) == len(blocks) // 2:
-                os.kill(first[0], signal.SIGKILL)
+                victim = max(map(psutil.Process, first), key=lambda each: len(each.children()))
+                helpers.extend(child.pid for child in victim.children())
+                victim.kill()
 
         table = dask_digits.score(client, blocks, kill_one_half_way)
-        assert first[0] not in client.run(os.getpid).values()
-    digits = digits_test_set()
-    assert table["id"].tolist() == list(range(360))
-    assert (table["probs_Softmax"].argmax(axis=1) == table["label"]).sum() == 354
-    np.testing.assert_allclose(table["probs_Softmax"], digits["probs"], atol=1e-5)
+        wait_until(lambda: len(client.nthreads()) == 1)
+        assert helpers and not any(map(is_running, helpers))
+    digits, ids = digits_test_set(), np.concatenate([block["id"] for block in blocks])
+    assert np.array_equal(table["id"], ids) and np.array_equal(table["label"], digits["label"][ids])
+    np.testing.assert_allclose(table["probs_Softmax"], digits["probs"][ids], atol=1e-5)

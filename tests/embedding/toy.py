@@ -117,6 +117,21 @@ class Positives(fdhw.Backend):
         return Positives(b"")
 
 
+class Learner(fdhw.Backend):
+    """Learns its inputs' names from the first call, as a torch module does, and returns them."""
+
+    def __init__(self, source):
+        super().__init__(inputs=[], outputs=[])
+
+    def _admit_inputs(self, given, held):
+        if not self.inputs:
+            self.declare(*[[fdhw.TensorInfo(name) for name in given]] * 2)
+        return super()._admit_inputs(given, held)
+
+    def on_infer(self, inputs, out):
+        return [array.copy() for array in inputs]
+
+
 def misbehave(order):
     if order == FAIL:
         raise fdhw.OutOfMemoryError("toy_malloc", 5, "NOMEM", "full")
@@ -141,6 +156,11 @@ def chatter(model):
     libc.puts(b"from C \xff")
     os.write(2, b"from stderr\n" + b"x" * 300_000 + b"\n")  # more than a pipe holds
     logging.getLogger("fdhw.toy").warning("from %s\nin two lines", "logging")
+
+
+def note_load(folder):
+    with (folder / str(os.getpid())).open("a") as file:
+        file.write("load ")
 
 
 def start_helper(model):
