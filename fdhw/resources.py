@@ -4,7 +4,7 @@
 until nothing holds it. Its children hold it, so they go first whichever way the garbage
 collector visits them. So do calls in progress, and exports to other libraries.
 
-No lock is taken here, because a finalizer can run on any thread at any moment. Holds are items
+Holding takes no lock, because a finalizer can run on any thread at any moment. Holds are items
 of a list, whose ``append`` and ``pop`` are atomic.
 """
 
@@ -13,8 +13,10 @@ from __future__ import annotations
 import atexit
 import logging
 import os
+import threading
 import weakref
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, ClassVar, NoReturn
 
 from fdhw.errors import ClosedError
@@ -140,6 +142,31 @@ class Resource:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(f"a {self._noun} cannot be copied or pickled")
+
+
+class SerialResource(Resource):
+    """A resource whose calls take turns. Its lock is free whenever it can be collected."""
+
+    def __init__(self, parent: Resource | None = None) -> None:
+        self._lock = threading.RLock()
+        super().__init__(parent)
+
+    def close(self) -> None:
+        """Wait for a call in progress, then free this and whatever it made."""
+        if not self._closed:  # a forked child may have inherited the lock while it was taken
+            with self._lock:
+                super().close()
+
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        """Keep other calls out, and this unreleased, for a block."""
+        self._check_open()
+        with self._lock:
+            self._hold()
+            try:
+                yield
+            finally:
+                self._drop()
 
 
 def unreleased() -> list[Resource]:

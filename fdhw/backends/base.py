@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -20,7 +19,7 @@ from fdhw.errors import InputError, ModelError
 from fdhw.host import HostArray
 from fdhw.info import ModelInfo, TensorInfo
 from fdhw.options import check_keywords, flag, integer
-from fdhw.resources import Resource
+from fdhw.resources import SerialResource
 from fdhw.shapes import Shape
 from fdhw.sources import Source
 
@@ -30,7 +29,7 @@ if TYPE_CHECKING:
 Step = Callable[[Sequence[Any], Sequence[Any]], Sequence[Array]]
 
 
-class Backend(Resource, ABC):
+class Backend(SerialResource, ABC):
     """A loaded model, ready to run.
 
     This class checks and casts arguments, locks, closes and benchmarks. A subclass opens its
@@ -55,7 +54,6 @@ class Backend(Resource, ABC):
     ) -> None:
         self._cast = flag("cast", cast)
         self._metadata = dict(metadata or {})
-        self._lock = threading.RLock()
         with CpuDevice._lease(0) if device is None else device._lease(device) as self._device:
             self.declare(inputs, outputs)
             super().__init__(self._device)
@@ -125,12 +123,6 @@ class Backend(Resource, ABC):
         check_keywords(self.on_clone, options, f"cloning a {type(self).__name__}")
         with self._exclusive():
             return self.on_clone(**options)
-
-    def close(self) -> None:
-        """Wait for a call in progress, then free the model and the device arrays that it made."""
-        if not self._closed:  # a forked child may have inherited the lock while it was taken
-            with self._lock:
-                super().close()
 
     # Hooks.
 
@@ -282,17 +274,6 @@ class Backend(Resource, ABC):
 
             self._device.synchronize()
             yield step
-
-    @contextmanager
-    def _exclusive(self) -> Iterator[None]:
-        """Keep other calls out and the model open, as during a hook."""
-        self._check_open()
-        with self._lock:
-            self._hold()
-            try:
-                yield
-            finally:
-                self._drop()
 
     def _release(self) -> None:
         try:

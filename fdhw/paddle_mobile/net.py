@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import os
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
@@ -22,7 +20,7 @@ from fdhw.paddle_mobile.library import Library, find_library
 from fdhw.paddle_mobile.plan import LoadOptions, Plan
 from fdhw.paddle_mobile.session import FLOAT32, Session
 from fdhw.paddle_mobile.steering import steered
-from fdhw.resources import Resource
+from fdhw.resources import SerialResource
 from fdhw.shapes import ShapeLike, reshaped
 from fdhw.sources import Source
 
@@ -30,7 +28,7 @@ PathLike = str | os.PathLike[str]
 MAX_THREADS = 1024
 
 
-class Net(Resource):
+class Net(SerialResource):
     """One model on the CPU or on OpenCL. Load it once, then feed, predict and fetch.
 
     A model or a shape that the library would compute wrongly is refused.
@@ -45,7 +43,6 @@ class Net(Resource):
             raise InputError(f'device must be "cpu" or "opencl", not {device!r}')
         self.device = device
         self.library = library if isinstance(library, Library) else find_library(library)
-        self._lock = threading.RLock()
         self._session: Session | None = None
         self._fed: dict[str, HostArray] = {}
         self._predicted = False
@@ -164,12 +161,6 @@ class Net(Resource):
                 raise InputError(f"output {name!r} has no value until a prediction has succeeded")
             return self._require_session().fetch(place)
 
-    def close(self) -> None:
-        """Wait for a call in progress, then free the model."""
-        if not self._closed:  # a forked child may have inherited the lock while it was taken
-            with self._lock:
-                super().close()
-
     def _read(self, source: object, params: object, options: LoadOptions) -> None:
         self._check_open()
         source = Source(source)
@@ -233,16 +224,6 @@ class Net(Resource):
     def _check(self, function: str, status: int) -> None:
         if status:
             raise self.library.error(function, status)
-
-    @contextmanager
-    def _exclusive(self) -> Iterator[None]:
-        self._check_open()
-        with self._lock:
-            self._hold()
-            try:
-                yield
-            finally:
-                self._drop()
 
     def _release(self) -> None:
         self.library.lib.pm_destroy(self._handle)
