@@ -11,6 +11,7 @@ import io
 import sys
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +50,11 @@ def called_directly(module: Any, x: np.ndarray, device: str) -> Step:
     return lambda: module(torch.from_numpy(x).to(device)).cpu().numpy()
 
 
+def through_fdhw(model: fdhw.Backend, x: np.ndarray) -> Step:
+    """Call a loaded model as its user would."""
+    return lambda: model.infer(x)["output"]
+
+
 def check(contenders: dict[str, Step], tolerance: float) -> None:
     """Stop unless every contender gives what the first one does."""
     right = next(iter(contenders.values()))().astype(np.float32)
@@ -70,7 +76,7 @@ def on_cpu(title: str, module: nn.Module, x: np.ndarray, calls: int) -> bool:
         with fdhw.load(data, prewarm=[(x,)], device="cpu") as model, torch.inference_mode():
             contenders = {
                 "torch.jit.load": called_directly(direct, x, "cpu"),
-                "fdhw": lambda model=model: model.infer(x)["output"],
+                "fdhw": through_fdhw(model, x),
             }
             check(contenders, 1e-4)
             seconds = harness.race(contenders, calls=calls)
@@ -114,20 +120,29 @@ def on_gpu(batch: int, speedup: float, with_compile: bool) -> bool:
             contenders["torch.compile, reduce-overhead"] = called_directly(compiled, x, "cuda")
         for _ in range(5):
             check(contenders, 5e-2)
-        floor = graph_alone(module, x)
-    with fdhw.load(data, prewarm=[(x,)], device=0) as model, torch.inference_mode():
-        contenders["fdhw"] = lambda: model.infer(x)["output"]
-        check(contenders, 5e-2)
-        seconds = harness.race({**contenders, "the graph alone": floor}, calls=10)
-        harness.show(f"GPU, ResNet-50, fp16, batch {batch}, {model.plan}", seconds)
-    ours = seconds["fdhw"]
+    floor = graph_alone(module, x)
+    ours: dict[str, Step] = {}
+    engines: list[Any] = [None, "torch"]
+    with ExitStack() as models:
+        for engine in engines:  # the second only if the default plan is TensorRT
+            if "fdhw on torch" not in ours:
+                model = models.enter_context(
+                    fdhw.PorosBackend(data, prewarm=[(x,)], device=0, engine=engine)
+                )
+                print(model.plan)
+                ours[f"fdhw on {model.plan.engine}"] = through_fdhw(model, x)
+        with torch.inference_mode():
+            check(contenders | ours, 5e-2)
+            seconds = harness.race({**contenders, **ours, "the graph alone": floor}, calls=10)
+    harness.show(f"GPU, ResNet-50, fp16, batch {batch}", seconds)
     met = [
-        harness.judge(f"{peer} / fdhw", seconds[peer] / ours, at_least=speedup)
+        harness.judge(f"{peer} / {name}", seconds[peer] / seconds[name], at_least=speedup)
+        for name in ours
         for peer in ("eager", "TorchScript")
     ]
-    if batch == 1:
-        overhead = ours / seconds["the graph alone"]
-        met.append(harness.judge("fdhw / the graph alone", overhead, at_most=1.15))
+    for name in ours if batch == 1 else ():
+        overhead = seconds[name] / seconds["the graph alone"]
+        met.append(harness.judge(f"{name} / the graph alone", overhead, at_most=1.15))
     return all(met)
 
 

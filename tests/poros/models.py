@@ -123,7 +123,7 @@ def scripted(module, **extra_files):
 def traced(module, *arrays):
     with no_deprecation():
         example = tuple(torch.tensor(array) for array in arrays)
-        return torch.jit.trace(module, example, strict=False).save_to_buffer()
+        return torch.jit.trace(module, example, strict=False, check_trace=False).save_to_buffer()
 
 
 def exported(module, *arrays, free_batch=False, **extra_files):

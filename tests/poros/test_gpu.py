@@ -11,12 +11,17 @@ from torch import nn
 import fdhw
 from fdhw import ModelError, testing
 from fdhw.backends.poros import graphs
+from fdhw.backends.poros.guest import quietly
+from fdhw.backends.poros.loading import load_program
+from fdhw.backends.poros.program import Variant
 from fdhw.backends.poros.watching import obstacle_to_capture
 from tests.poros import models
 from tests.poros.models import X, exported, only, ramp, scripted
 from tests.poros.stand_in import StandInCuda, torch_on_stub
 
 pytestmark = pytest.mark.filterwarnings("error")
+
+META = torch.device("meta")  # not the CPU, yet on every machine
 
 
 @pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
@@ -62,6 +67,35 @@ def test_branches_follow_the_data(load, source):
         for x in (X, -X, -X, -X, X):
             np.testing.assert_array_equal(only(model.infer(x)), models.branching(x))
         assert not captured(model)
+
+
+def test_an_empty_input_does_not_cost_the_other_shapes_their_graphs(load):
+    with load(nn.ReLU(), prewarm=[(X[:0],), (X,)]) as model:
+        assert captured(model) == [(X.shape,)]
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_trace_forgets_its_tf32_flag_off_the_cpu(frozen):
+    data = models.traced(nn.Conv2d(1, 2, 1, bias=False), ramp(1, 1, 2, 2))
+    with quietly(), torch.no_grad():
+        module = load_program(fdhw.Source(data)).build(META, Variant(frozen))
+        call = module.instantiate()
+        assert call.graph.findNode("aten::_convolution") is None
+        assert call(torch.ones(1, 1, 2, 2, device=META)).shape == (1, 2, 2, 2)
+
+
+def test_an_integer_buffer_moves_with_the_module():
+    class Total(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.tensor(0))
+
+        def forward(self, x):
+            return self.total.add_(x.sum())
+
+    with quietly():
+        call = load_program(fdhw.Source(Total())).build(META, Variant(frozen=True)).instantiate()
+    assert call.owner.total.device == META
 
 
 def test_sizes_follow_the_data(load):
@@ -214,6 +248,7 @@ def test_fault_sweep():
         ("cpu", lambda x: x.nonzero(), "depend on the data"),
         ("cpu", lambda x: x[x > 0], "depend on the data"),
         ("cpu", lambda x: x.clone().index_put_((x > 0,), x[0, 0]), "depend on the data"),
+        ("cpu", lambda x: torch._nested_tensor_from_mask(x[..., None], x > 0), "its sizes"),
         ("cpu", lambda x: x[x.long()[0] % 2].softmax(0), None),
         ("meta", lambda x: x + torch.ones(3).to("meta"), "between the host and the device"),
         ("meta", lambda x: x * torch.rand(()), "random numbers on the host"),
@@ -222,7 +257,7 @@ def test_fault_sweep():
 )
 def test_what_stands_in_the_way_of_a_graph(device, work, words):
     for mode in (torch.no_grad, torch.inference_mode):
-        with mode():
+        with models.no_deprecation(), mode():
             x = torch.ones(2, 3, device=device)
             obstacle = obstacle_to_capture(partial(work, x), torch.device(device))
         assert obstacle is None if words is None else words in obstacle

@@ -65,6 +65,14 @@ def test_digits(store, digits, capfd):
     assert tuple(capfd.readouterr()) == ("", "")
 
 
+def test_traced_attention():
+    module = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
+    x = np.random.default_rng(0).random((3, 7, 8), np.float32)
+    run = built(lowering_of(traced(module, x), [(x,), (x[:1, :2],)]))
+    right = module(torch.tensor(x[:2, :5])).detach()
+    np.testing.assert_allclose(run(src=x[:2, :5])[0], right, atol=1e-5)
+
+
 def test_the_range_does_not_depend_on_the_order_of_the_sets():
     sets = [(ramp(1, 9),), (ramp(4, 4),), (ramp(8, 3),)]
     for order in (sets, sets[::-1], sets[1:] + sets[:1]):

@@ -195,6 +195,34 @@ def test_takes_lists_numbers_and_optional_arguments():
         assert [info.name for info in model.inputs] == ["parts.0", "times", "mask"]
 
 
+@pytest.mark.parametrize("prewarmed", [True, False])
+def test_a_call_may_be_spelled_as_a_prewarm_set_is(prewarmed):
+    call = [X, X], 3, None, 1
+    with load(scripted(Optionals()), prewarm=[call] if prewarmed else None) as model:
+        for given in (call, [X, X, 3, 1.0], {"parts": [X, X], "plus": 1, "mask": None, "times": 3}):
+            np.testing.assert_array_equal(only(model.infer(given)), 6 * X + 1)
+        for given in (([X], 3, None, 1), ([X, X], 3, "a", 1), [X, X, 0.5, 1], [X, X, 3, 10**400]):
+            with pytest.raises(InputError):
+                model.infer(given)
+
+
+def test_a_dict_argument_may_come_in_any_order():
+    class Minus(nn.Module):
+        def forward(self, d: dict[str, Tensor]):
+            return d["a"] - d["b"]
+
+    sets = [({"a": X, "b": X[:1]},), ({"b": X[:1], "a": X},)]
+    with load(Minus(), prewarm=sets) as model:
+        assert [info.shape for info in model.inputs] == [(2, 3), (1, 3)]
+        np.testing.assert_array_equal(only(model.infer(sets[1])), X - X[:1])
+
+
+def test_a_clone_shares_the_weights_that_freezing_leaves_as_attributes():
+    with load(nn.MultiheadAttention(3, 1), prewarm=[(X, X, X)]) as model, model.clone() as twin:
+        ours, theirs = (each._runner._forward.call.owner.in_proj_weight for each in (model, twin))
+        assert ours.data_ptr() == theirs.data_ptr()
+
+
 class Twelve(nn.Module):
     def forward(self, x0, x1, x2, x3, x4, x5, x6, x7, x8, x9, x10, x11):
         return x0, x1, x2, x3, x4, x5, x6, x7, x8, x9, x10, x11

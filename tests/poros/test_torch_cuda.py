@@ -25,6 +25,8 @@ def fake(monkeypatch):
         graph = mock.create_autospec(torch.cuda.CUDAGraph, instance=True)
         monkeypatch.setattr(torch.cuda, "Stream", stream)
         monkeypatch.setattr(torch.cuda, "stream", lambda _: ExitStack())
+        for name in ("current_stream", "set_stream"):
+            monkeypatch.setattr(torch.cuda, name, mock.create_autospec(getattr(torch.cuda, name)))
         monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: graph)
         monkeypatch.setattr(torch, "zeros", mock.Mock())
         yield SimpleNamespace(device=device, graph=graph)
@@ -34,6 +36,7 @@ def test_a_capture_is_local_to_its_thread_and_shares_a_pool(fake):
     gpu = TorchCuda(fake.device)
     with gpu.current():
         assert gpu.capture(lambda: "results", fake.graph) == (fake.graph, "results")
+    torch.cuda.set_stream.assert_called_with(torch.cuda.current_stream.return_value)
     pool = fake.graph.pool.return_value
     fake.graph.capture_begin.assert_called_once_with(pool=pool, capture_error_mode="thread_local")
     fake.graph.capture_end.assert_called_once_with()

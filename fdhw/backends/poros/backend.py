@@ -16,7 +16,13 @@ from fdhw.arrays import DeviceArray, Memory
 from fdhw.backends.arguments import Array, Tensors
 from fdhw.backends.base import Backend
 from fdhw.backends.poros.settings import EngineName, Options, Plan, check_fits_int32
-from fdhw.backends.poros.signature import Signature, required_signature, signature_of_call
+from fdhw.backends.poros.signature import (
+    Signature,
+    is_structured,
+    required_signature,
+    signature_of_call,
+    split_arguments,
+)
 from fdhw.device import Device
 from fdhw.errors import ModelError, UnavailableError
 from fdhw.formats import poros, torch_archive
@@ -213,7 +219,7 @@ class PorosBackend(Backend):
             self._seen_inputs, self._seen_outputs = tuple(inputs), tuple(job.program.outputs)
         else:
             inputs = self._seen_inputs = tuple(job.prewarm.infos)
-            self._seen_outputs = compiled.outputs
+            self._signature, self._seen_outputs = job.prewarm.signature, compiled.outputs
             if job.is_learned:
                 inputs = [known.get(info.name) or _any_size(info) for info in inputs]
                 self._seen_inputs = tuple(known.get(each.name, each) for each in self._seen_inputs)
@@ -235,7 +241,20 @@ class PorosBackend(Backend):
     def _admit_inputs(self, given: Any, held: list[Memory]) -> list[Any]:
         if self._runner is None:
             self._learn(given)
+        if not self._signature.is_flat:
+            given = self._flattened(given)
         return Backend._admit_inputs(self, given, held)
+
+    def _flattened(self, given: Any) -> list[Any]:
+        """Accept whatever would do as a prewarm set: Python numbers, nesting and ``None``."""
+        expected = self._signature
+        if is_structured(given):
+            found, leaves = split_arguments(
+                self._compiled.job.program.parameters, given, "the call"
+            )
+            expected.check_matches(found, "the call", "the model was compiled for")
+            given = dict(zip(found.names, leaves, strict=True))
+        return expected.with_arrays(self._inputs.in_order(given))
 
     def _learn(self, given: Any) -> None:
         """Compile for a first call. If that fails, nothing has been learned."""
@@ -243,9 +262,13 @@ class PorosBackend(Backend):
         from fdhw.backends.poros.prewarm import Prewarm, private_copy
 
         job = self._compiled.job
-        signature = signature_of_call(job.program.parameters, given)
+        parameters = job.program.parameters
+        if is_structured(given) and any(p.optional or p.form != "tensor" for p in parameters):
+            signature, given = split_arguments(parameters, given, "the call")
+        else:
+            signature = signature_of_call(parameters, given)
         tensors = Tensors("input", self._infos_of(signature), self.device)
-        values = enumerate(tensors.in_order(given))
+        values = enumerate(signature.with_arrays(tensors.in_order(given)))
         adopted = [tensors.adopt_input(place, value, self._cast) for place, value in values]
         tensors.check_input_shapes([array.shape for array in adopted])
         arrays = [

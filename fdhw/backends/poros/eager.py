@@ -49,7 +49,7 @@ class EagerProgram(Program):
             raise NotPossibleError("Python code may depend on the memory layout")
         module = copy.deepcopy(self._module).to(device)
         if variant.precision == "half":
-            module._apply(lambda each: each.half() if each.dtype == torch.float32 else each)
+            halve_weights(module)
         return Module(partial(copy_sharing_weights, module))
 
     def count_operators(self) -> int:
@@ -102,6 +102,11 @@ def private_eval_copy(module: Any) -> Any:
     with suppress(NotImplementedError):  # an exported program's module has only one mode
         private.eval()
     return private
+
+
+def halve_weights(module: Any) -> None:
+    """Make float32 weights float16. ``module.half()`` would convert every other float too."""
+    module._apply(lambda each: each.half() if each.dtype == torch.float32 else each)
 
 
 def copy_sharing_weights(module: Any) -> Any:

@@ -12,7 +12,7 @@ import torch
 import torch.export.passes
 from torch.utils import _pytree as pytree
 
-from fdhw.backends.poros.eager import copy_sharing_weights
+from fdhw.backends.poros.eager import copy_sharing_weights, halve_weights
 from fdhw.backends.poros.exporting import exported_to_onnx
 from fdhw.backends.poros.prewarm import Prewarm
 from fdhw.backends.poros.program import Module, NotPossibleError, Program, Variant
@@ -38,7 +38,7 @@ class ExportedProgram(Program):
 
     def build(self, device: Any, variant: Variant) -> Module:
         module = self._load(device).module().requires_grad_(False)
-        graphs = [part for part in module.modules() if isinstance(part, torch.fx.GraphModule)]
+        graphs = _graphs(module)
         calls = [node for graph in graphs for node in graph.graph.nodes if _schema(node)]
         if variant.channels_last:
             names = [_schema(node).name for node in calls]
@@ -52,7 +52,7 @@ class ExportedProgram(Program):
             for graph in graphs:
                 graph.recompile()
         if variant.precision == "half":
-            module._apply(lambda each: each.half() if each.dtype == torch.float32 else each)
+            halve_weights(module)
         written = _written(graphs)
         is_pure = "get_attr" not in written
         return Module(
@@ -62,8 +62,7 @@ class ExportedProgram(Program):
         )
 
     def count_operators(self) -> int:
-        module = self._load("cpu").module()
-        graphs = [part for part in module.modules() if isinstance(part, torch.fx.GraphModule)]
+        graphs = _graphs(self._load("cpu").module())
         if "get_attr" in _written(graphs):
             raise NotPossibleError("the module keeps state between calls")
         return sum(node.op == "call_function" for graph in graphs for node in graph.graph.nodes)
@@ -108,6 +107,10 @@ def _form(value: Any, leaves: Sequence[Form]) -> Form:
     return None
 
 
+def _graphs(module: Any) -> list[Any]:
+    return [part for part in module.modules() if isinstance(part, torch.fx.GraphModule)]
+
+
 def _schema(node: Any) -> Any:
     return getattr(node.target, "_schema", None)
 
@@ -128,7 +131,7 @@ def _written(graphs: Sequence[Any]) -> set[str]:
 
 def _targets(node: Any) -> Iterator[Any]:
     arguments = _schema(node).arguments
-    given = {**{each.name: arg for each, arg in zip(arguments, node.args, strict=False)}}
+    given = {each.name: arg for each, arg in zip(arguments, node.args, strict=False)}
     given.update(node.kwargs)
     trains = given.get("training") or given.get("use_input_stats")
     for each in arguments:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from fdhw import dtypes
 from fdhw.backends.poros.guest import reporting, translated
 from fdhw.backends.poros.prewarm import Prewarm
 from fdhw.backends.poros.program import Module, Program, Variant
@@ -27,30 +26,27 @@ _TOLERANCE, _REDUCED_TOLERANCE = 1e-3, 5e-2
 _REDUCED_WRONG_INTEGERS = 0.02
 
 
+@dataclass(eq=False)
 class Forward:
     """One instance of a module: flat tensors in, flat tensors out, and its inputs unchanged."""
 
-    def __init__(
-        self, module: Module, variant: Variant, device: Any, signature: Signature, layout: Layout
-    ) -> None:
-        self.module = module
-        self.variant = variant
-        self.device = device
-        self.signature = signature
-        self.layout = layout
-        # The original's, where lower precision would otherwise change them.
-        self.output_dtypes: Sequence[Any] = ()
+    module: Module
+    variant: Variant
+    device: Any
+    signature: Signature
+    layout: Layout
+    # The original's, where lower precision would otherwise change them.
+    output_dtypes: Sequence[Any]
+
+    def __post_init__(self) -> None:
         with torch.inference_mode(False):  # or its state could change only in that mode
-            self.call = module.instantiate()
-        self.is_direct = (
-            variant.precision == "full" and signature.is_flat and not module.needs_own_inputs
-        )
+            self.call = self.module.instantiate()
+        is_plain = self.variant.precision == "full" and self.signature.is_flat
+        self.is_direct = is_plain and not self.module.needs_own_inputs
 
     def fresh(self) -> Forward:
         """Return an instance with the same weights, in the module's initial state."""
-        twin = Forward(self.module, self.variant, self.device, self.signature, self.layout)
-        twin.output_dtypes = self.output_dtypes
-        return twin
+        return replace(self)
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         had_grad = torch.is_grad_enabled()
@@ -151,11 +147,6 @@ def difference(right: HostArray, given: HostArray, *, reduced: bool) -> str | No
         floor = tolerance * max(typical, 1e-2)
         close = np.isclose(given, right, rtol=tolerance, atol=floor, equal_nan=True)
         return None if close.all() else f"is off by {np.abs(given - right)[~close].max():.3g}"
-
-
-def torch_dtypes(arrays: Sequence[HostArray]) -> list[Any]:
-    """Return the torch dtype of each array."""
-    return [dtypes.TORCH.from_numpy(array.dtype) for array in arrays]
 
 
 def _to_host(tensors: Sequence[Tensor]) -> list[HostArray]:

@@ -65,7 +65,7 @@ class GpuRunner(Runner):
         self._stream.synchronize()
 
     def clone(self, stream: Any) -> Runner:
-        gpu = type(self._gpu)(self._stream.device, stream)
+        gpu = TorchCuda(self._stream.device, stream)
         try:
             return GpuRunner(self._forward, gpu, self._tf32, self._sets)
         except BaseException:
@@ -74,9 +74,12 @@ class GpuRunner(Runner):
 
     def close(self) -> None:
         try:
-            self._gpu.close()
+            self._stream.close()  # which waits for it
         finally:
+            # Dropping a graph frees its capture stream's cuBLAS workspace, so that comes before
+            # another model can have the stream.
             self.graphs.clear()
+            self._gpu.close()
 
     def _start_afresh(self, forward: Forward) -> None:
         with reporting("the model cannot be copied"), self._gpu.current():
@@ -112,7 +115,8 @@ class GpuRunner(Runner):
                 self._fill(tensor, array, waits)
             replay.graph.replay()
             return replay.outputs
-        is_due = self.graphs.is_due(shapes)
+        # An empty input may launch nothing, which would count against graphs for every shape.
+        is_due = all(array.nbytes for array in inputs) and self.graphs.is_due(shapes)
         tensors = [self._as_tensor(array, waits, own=is_due) for array in inputs]
         with tf32_allowed(self._tf32):
             outputs = [self._gpu.result(tensor) for tensor in self._run(tensors)]

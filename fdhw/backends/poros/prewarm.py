@@ -58,14 +58,17 @@ def read_prewarm(
         what = f"prewarm set {number}"
         signature, leaves = split_arguments(parameters, values, what)
         first = first or signature
-        if signature.arguments != first.arguments:
-            raise InputError(f"{what} has inputs {signature.names}, but set 0 has {first.names}")
+        first.check_matches(signature, what, "set 0 has")
+        # A dict argument may list its keys in another order.
+        named = dict(zip(signature.names, leaves, strict=True))
         arrays = []
-        for place, (info, leaf) in enumerate(zip(signature.infos(), leaves, strict=True)):
+        for place, info in enumerate(first.infos()):
             label = f"input {info.name!r} of {what}"
             info = declared.get(info.name, info)
-            is_number = signature.kinds[place] != "tensor"
-            array = _conformed(private_copy(leaf, label), info, label, cast or is_number)
+            is_number = first.kinds[place] != "tensor"
+            array = _conformed(
+                private_copy(named[info.name], label), info, label, cast or is_number
+            )
             if sets:
                 like = TensorInfo(info.name, (-1,) * sets[0][place].ndim, sets[0][place].dtype)
                 array = _conformed(array, like, label, cast, "set 0 has")

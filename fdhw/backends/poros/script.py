@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import io
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,14 +12,13 @@ import torch
 
 from fdhw.backends.poros import script_graph
 from fdhw.backends.poros.exporting import script_to_onnx
+from fdhw.backends.poros.forward import CPU
 from fdhw.backends.poros.prewarm import Prewarm
 from fdhw.backends.poros.program import Module, NotPossibleError, Program, Variant
 from fdhw.backends.poros.results import Layout
 from fdhw.backends.poros.signature import SCALARS, Form, Parameter
 from fdhw.errors import ModelError
 from fdhw.formats.torch_archive import Archive
-
-_CPU = torch.device("cpu")
 
 
 class ScriptProgram(Program):
@@ -29,9 +28,7 @@ class ScriptProgram(Program):
 
     def __init__(self, archive: Archive, parameters: Sequence[Parameter] | None = None) -> None:
         self.archive = archive
-        module = self._load(_CPU)
-        if not module._c._has_method("forward"):
-            raise ModelError("the TorchScript module has no forward method")
+        module = self._load()
         self._has_hooks = bool(module._forward_hooks or module._forward_pre_hooks)
         self.parameters = parameters or [
             Parameter(each.name, _form(each.type), each.has_default_value(), each.kwarg_only)
@@ -57,10 +54,10 @@ class ScriptProgram(Program):
             script_graph.use_direct_kernels(graph)
         if variant.precision == "half":
             script_graph.ask_for_half(graph)
-        _place(module, partial(_moved, device=device, half=variant.precision == "half"))
+        _place(module, device, half=variant.precision == "half")
         is_pure = not script_graph.has_state(graph) and not script_graph.is_opaque(graph)
         return Module(
-            partial(_fresh_forward, module._c),
+            partial(_forward_of, module._c, is_pure),
             needs_own_inputs=not is_pure or script_graph.writes_to_inputs(graph),
             keeps_outputs=False,
             is_pure=is_pure,
@@ -78,35 +75,41 @@ class ScriptProgram(Program):
     def to_onnx(
         self, prewarm: Prewarm, layout: Layout, inputs: Sequence[str], outputs: Sequence[str]
     ) -> bytes:
-        return script_to_onnx(self._load(_CPU), prewarm, layout, inputs, outputs)
+        module = self._load()
+        script_graph.stack_instead_of_unflatten(module.graph)
+        return script_to_onnx(module, prewarm, layout, inputs, outputs)
 
-    def _load(self, device: Any) -> Any:
+    def _load(self, device: Any = CPU) -> Any:
         """Return a copy with a graph of its own, which can therefore be rewritten."""
-        module = torch.jit.load(io.BytesIO(self.archive.data), map_location=_CPU)
-        if module._c._has_method("forward"):
-            if hasattr(module, "training"):  # one that was saved frozen has no modes
-                module.eval()
-            torch._C._jit_pass_inline(module.graph)
-            _place(module, partial(_moved, device=device, half=False))
+        module = torch.jit.load(io.BytesIO(self.archive.data), map_location=CPU)
+        if not module._c._has_method("forward"):
+            raise ModelError("the TorchScript module has no forward method")
+        if hasattr(module, "training"):  # one that was saved frozen has no modes
+            module.eval()
+        torch._C._jit_pass_inline(module.graph)
+        _place(module, device)
         return module
 
     def _freeze(self) -> Any:
         if self._has_hooks:
             raise NotPossibleError("freezing would drop the module's hooks")
-        module = self._load(_CPU)
+        module = self._load()
         if not hasattr(module, "training"):
             return module
         # freeze's own wrapper hides the submodules whose attributes it had to keep.
         return torch.jit._recursive.wrap_cpp_module(torch.jit.freeze(module)._c)
 
 
-def _fresh_forward(module: Any) -> Any:
-    # The copy has its own attributes, but shares the graph: its weights and its optimised plans.
-    return copy.deepcopy(module)._get_method("forward")
+def _forward_of(module: Any, is_pure: bool) -> Any:
+    # A copy shares the graph, but not the attributes, among which are attention's weights.
+    return (module if is_pure else copy.deepcopy(module))._get_method("forward")
 
 
-def _place(module: Any, change: Callable[[Any], Any]) -> None:
-    """Apply ``change`` to all that ``forward`` reads, be it a constant or an attribute."""
+def _place(module: Any, device: Any, *, half: bool = False) -> None:
+    """Move all that ``forward`` reads, be it a constant or an attribute."""
+    if device != CPU:
+        script_graph.follow_global_flags(module.graph)
+    change = partial(_moved, device=device, half=half)
     script_graph.replace_constants(module.graph, change)
     reads = [node for node in script_graph.nodes(module.graph) if node.kind() == "prim::GetAttr"]
     names = {node.s("name") for node in reads if "Tensor" in str(node.output().type())}
@@ -135,8 +138,6 @@ def _moved(value: Any, *, device: Any, half: bool) -> Any:
         return value if new is old else dict(zip(value, new, strict=True))
     if not isinstance(value, torch.Tensor):
         return value
-    if not value.dim() and value.dtype in (torch.int64, torch.float64):
-        return value  # a Python number: on a GPU, arithmetic on sizes would have to wait for it
     tensor = value.detach() if value.requires_grad else value
     if half and tensor.dtype == torch.float32:
         narrow = tensor.half()

@@ -33,14 +33,14 @@ def nodes(block: Any) -> Iterator[Any]:
 
 
 def replace_constants(graph: Any, change: Callable[[Any], Any]) -> None:
-    """Replace each tensor, tensor container and device with what ``change`` makes of it."""
+    """Apply ``change`` to each tensor, tensor container and device, but to no number."""
     for node in list(nodes(graph)):
         if node.kind() != "prim::Constant" or not node.hasAttribute("value"):
             continue
         value = node.output()
         if any(word in str(value.type()) for word in ("Tensor", "Device")):
             old = value.toIValue()
-            if (new := change(old)) is not old:
+            if not _is_number(old) and (new := change(old)) is not old:
                 value.replaceAllUsesWith(_constant(graph, new, node))
                 node.destroy()
 
@@ -97,6 +97,26 @@ def use_direct_kernels(graph: Any) -> None:
             replaced = True
     if not replaced:
         raise NotPossibleError("there is no plain 2-D convolution")
+
+
+def follow_global_flags(graph: Any) -> None:
+    """Free convolutions from the flags that tracing recorded, which by default allow TF32."""
+    for node in graph.findAllNodes("aten::_convolution"):
+        _replace(graph, node, "aten::convolution", list(node.inputs())[:9])
+
+
+def stack_instead_of_unflatten(graph: Any) -> None:
+    """Respell attention's ``unflatten(x, -1, [3, n])``, at which ONNX export loses the rank."""
+    for node in graph.findAllNodes("aten::unflatten"):
+        x, axis, sizes = list(node.inputs())[:3]
+        items = sizes.node().inputs() if sizes.node().kind() == "prim::ListConstruct" else ()
+        counts = sizes.toIValue() or [each.toIValue() for each in items]
+        if axis.toIValue() == -1 and len(counts) == 2 and counts[0] in (2, 3):
+            chunks = graph.create("prim::ConstantChunk", [x], counts[0]).insertBefore(node)
+            parts = list(chunks.i_("chunks", counts[0]).i_("dim", -1).outputs())
+            listed = graph.create("prim::ListConstruct", parts).insertBefore(node).output()
+            listed.setType(torch._C.ListType.ofTensors())
+            _replace(graph, node, "aten::stack", [listed, _constant(graph, -2, node)])
 
 
 def returns_new_tensor(graph: Any) -> bool:
@@ -170,6 +190,12 @@ def checks_values(block: Any, derived: set[int] | None = None, guarded: bool = F
 
 def _operator(node: Any) -> str:
     return str(node.kind().partition("::")[2])
+
+
+def _is_number(value: Any) -> bool:
+    """A traced Python number stays on the host, or arithmetic on sizes would wait for the GPU."""
+    is_scalar = isinstance(value, torch.Tensor) and not value.dim()
+    return is_scalar and value.dtype in (torch.int64, torch.float64)
 
 
 def _is_image_weight(weight: Tensor) -> bool:

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from fdhw.errors import InputError, ModelError
 from fdhw.info import TensorInfo
 
@@ -46,6 +48,18 @@ class Signature:
             for name, kind in zip(self.names, self.kinds, strict=True)
         ]
 
+    def check_matches(self, other: Signature, what: str, who: str) -> None:
+        """Refuse ``what``, whose signature is ``other``, unless it has these arguments."""
+        if sorted(other.names) != sorted(self.names):
+            raise InputError(f"{what} has inputs {other.names}, but {who} {self.names}")
+        theirs, ours = ({each.name: each.form for each in s.arguments} for s in (other, self))
+        if theirs != ours:
+            raise InputError(f"{what} has the arguments {theirs}, but {who} {ours}")
+
+    def with_arrays(self, values: Sequence[Any]) -> list[Any]:
+        """Return flat ``values``, with an array for each Python number that stands for one."""
+        return list(map(_as_array, self.kinds, values))
+
     def bind(self, tensors: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         """Return the positional and the keyword arguments that ``tensors`` make."""
         supply = iter(tensors)
@@ -77,10 +91,18 @@ def signature_of_call(parameters: Sequence[Parameter], given: Any) -> Signature:
     return _signature(_by_keyword_after_gap(spread, chosen))
 
 
+def is_structured(given: Any) -> bool:
+    """Tell whether a call spells its arguments as ``forward`` takes them, and not flat."""
+    values = given.values() if isinstance(given, Mapping) else given
+    return isinstance(given, Mapping | list | tuple) and any(
+        isinstance(value, Mapping | list | tuple | str | None) for value in values
+    )
+
+
 def split_arguments(
     parameters: Sequence[Parameter], given: Any, what: str
 ) -> tuple[Signature, list[Any]]:
-    """Return the signature and the flat values of one prewarm set."""
+    """Return the signature and the flat values of one prewarm set, or of a structured call."""
     if isinstance(given, Mapping):
         named = dict(given)
         spread = _spread(parameters, len(named))
@@ -114,6 +136,13 @@ def _signature(arguments: Sequence[Parameter]) -> Signature:
                 "pass prewarm= to show what it holds"
             )
     return Signature(arguments)
+
+
+def _as_array(kind: str, value: Any) -> Any:
+    if kind == "tensor" or type(value) not in SCALARS.values():
+        return value
+    array = np.array(value)
+    return array.astype(float) if kind == "float" and array.dtype.kind == "i" else array
 
 
 def _takes(parameters: Sequence[Parameter]) -> str:
@@ -150,7 +179,7 @@ def _form_of(value: Any, declared: Form, leaves: list[Any]) -> Form:
         return ["fixed", value]
     if isinstance(value, Mapping):
         if not all(isinstance(key, str) for key in value):
-            raise InputError(f"a dict in prewarm data needs string keys, not {list(value)}")
+            raise InputError(f"a dict argument needs string keys, not {list(value)}")
         known: Any = inner if kind == "dict" else {}
         keys = known if known.keys() == value.keys() else value
         return ["dict", {key: _form_of(value[key], known.get(key), leaves) for key in keys}]

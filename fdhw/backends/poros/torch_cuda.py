@@ -47,8 +47,13 @@ class TorchCuda:
     @contextmanager
     def current(self) -> Iterator[None]:
         """Send this thread's torch work here, and then restore its device and stream."""
-        with self._gpu.current(), torch.cuda.stream(self._stream):
-            yield
+        with self._gpu.current():  # torch.cuda.stream would look for the device, twice a call
+            previous = torch.cuda.current_stream(self._gpu.index)
+            torch.cuda.set_stream(self._stream)
+            try:
+                yield
+            finally:
+                torch.cuda.set_stream(previous)
 
     def empty(self, shape: Shape, dtype: Any) -> Tensor:
         """Allocate a tensor of a numpy ``dtype``."""
@@ -85,7 +90,7 @@ class TorchCuda:
                 raise
 
     def close(self) -> None:
-        """Wait for the stream, and give it up."""
+        """Wait for the stream, and give it up. The graphs must be gone."""
         if self._capture_stream is not None:
             _capture_streams.pop(self._capture_stream.cuda_stream, None)
         self.stream.close()

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fdhw.backends.poros.forward import Forward, Reference, disagreement, torch_dtypes
+from fdhw import dtypes
+from fdhw.backends.poros.forward import Forward, Reference, disagreement
 from fdhw.backends.poros.guest import reporting, summary
 from fdhw.backends.poros.prewarm import Prewarm
 from fdhw.backends.poros.program import Program, Variant
@@ -63,10 +64,9 @@ class Tuner:
 
     def _build(self, variant: Variant) -> Forward:
         module = self.program.build(self.device, variant)
-        layout = self.reference.layout
-        forward = Forward(module, variant, self.device, self.prewarm.signature, layout)
-        forward.output_dtypes = torch_dtypes(self.reference.sets[0])
-        return forward
+        layout, signature = self.reference.layout, self.prewarm.signature
+        kinds = [dtypes.TORCH.from_numpy(array.dtype) for array in self.reference.sets[0]]
+        return Forward(module, variant, self.device, signature, layout, kinds)
 
     def checked(self, variant: Variant) -> Forward | None:
         """Return ``variant`` if it can be built, and agrees with the original."""

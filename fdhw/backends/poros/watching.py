@@ -72,6 +72,8 @@ def _problem(op: Any, args: Any, values: list[Any], device: Any) -> str | None:
     name = op._schema.name
     if op.namespace != "aten":
         return "is not one of torch's own operators"
+    if any(each.is_nested for each in tensors):  # as attention makes from a padding mask
+        return "takes its sizes from the data"
     if len(on_host) == len(tensors):
         is_random = torch.Tag.nondeterministic_seeded in op.tags
         return "draws random numbers on the host" if is_random else None
