@@ -69,6 +69,16 @@ def test_branches_follow_the_data(load, source):
         assert not captured(model)
 
 
+def test_a_capture_is_put_off_while_an_engine_is_built(load):
+    with load(nn.ReLU()) as model:
+        with model.device._setting_up():
+            for _ in range(4):
+                model.infer(X)
+        assert not captured(model)
+        model.infer(X)
+        assert captured(model) == [(X.shape,)]
+
+
 def test_an_empty_input_does_not_cost_the_other_shapes_their_graphs(load):
     with load(nn.ReLU(), prewarm=[(X[:0],), (X,)]) as model:
         assert captured(model) == [(X.shape,)]

@@ -121,7 +121,10 @@ class GpuRunner(Runner):
         with tf32_allowed(self._tf32):
             outputs = [self._gpu.result(tensor) for tensor in self._run(tensors)]
             if is_due:
-                self.graphs.capture(shapes, tensors)
+                gpu = self._stream.device._gpu
+                with gpu.capture_lock:
+                    if not gpu.setups:  # a capture would fail another thread's engine build
+                        self.graphs.capture(shapes, tensors)
         return outputs
 
     def _run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
