@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import compileall
 import statistics
 import subprocess
 import sys
 
 from harness import judge, machine, show
+
+import fdhw
 
 
 def import_seconds(module: str) -> float:
@@ -16,6 +19,8 @@ def import_seconds(module: str) -> float:
 
 def main() -> int:
     print(machine())
+    # As pip does on installing; numpy has its bytecode too.
+    compileall.compile_dir(fdhw.__path__[0], quiet=1)
     pairs = [(import_seconds("fdhw"), import_seconds("numpy")) for _ in range(32)][1:]
     ours, theirs = (statistics.median(times) for times in zip(*pairs, strict=True))
     show("Import", {"fdhw, numpy included": ours, "numpy": theirs})

@@ -6,10 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from fdhw import dtypes
 from fdhw.arrays import DeviceArray
-from fdhw.backends.base import Backend
-from fdhw.backends.discovery import devices
-from fdhw.backends.registry import inspect, load
-from fdhw.backends.timing import BenchmarkResult
 from fdhw.buffers import Buffer
 from fdhw.device import Device
 from fdhw.errors import (
@@ -27,12 +23,16 @@ from fdhw.sources import Source
 
 if TYPE_CHECKING:
     from fdhw import cuda, paddle_mobile, sophgo
+    from fdhw.backends.base import Backend
+    from fdhw.backends.discovery import devices
     from fdhw.backends.paddle_mobile import PaddleMobileBackend
     from fdhw.backends.pool import Pool
     from fdhw.backends.poros import PorosBackend
     from fdhw.backends.predictor import Predictor
+    from fdhw.backends.registry import inspect, load
     from fdhw.backends.sophgo import SophgoBackend
     from fdhw.backends.tensorrt import TensorRTBackend
+    from fdhw.backends.timing import BenchmarkResult
     from fdhw.ranges import ShapeFit, ShapeRange
 
 __version__ = "0.1.0"
@@ -77,6 +77,8 @@ __all__ = [
 # Imported on first use, so that `import fdhw` costs little more than `import numpy`.
 _LAZY_PACKAGES = ("cuda", "paddle_mobile", "sophgo", "testing")
 _LAZY_NAMES = {
+    "Backend": "fdhw.backends.base",
+    "BenchmarkResult": "fdhw.backends.timing",
     "PaddleMobileBackend": "fdhw.backends.paddle_mobile",
     "Pool": "fdhw.backends.pool",
     "PorosBackend": "fdhw.backends.poros",
@@ -85,6 +87,9 @@ _LAZY_NAMES = {
     "ShapeRange": "fdhw.ranges",
     "SophgoBackend": "fdhw.backends.sophgo",
     "TensorRTBackend": "fdhw.backends.tensorrt",
+    "devices": "fdhw.backends.discovery",
+    "inspect": "fdhw.backends.registry",
+    "load": "fdhw.backends.registry",
 }
 
 logging.getLogger("fdhw").addHandler(logging.NullHandler())
@@ -94,7 +99,8 @@ def __getattr__(name: str) -> Any:
     if name in _LAZY_PACKAGES:
         return importlib.import_module(f"fdhw.{name}")
     if name in _LAZY_NAMES:
-        return getattr(importlib.import_module(_LAZY_NAMES[name]), name)
+        value = globals()[name] = getattr(importlib.import_module(_LAZY_NAMES[name]), name)
+        return value
     raise AttributeError(f"module 'fdhw' has no attribute {name!r}")
 
 

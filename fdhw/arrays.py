@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
+from math import prod
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fdhw import casting, shapes
+from fdhw import casting
 from fdhw.dtypes import as_dtype
 from fdhw.errors import InputError
 from fdhw.host import HostArray, as_host_array, cleaned
 from fdhw.info import TensorInfo
 from fdhw.resources import Resource
-from fdhw.shapes import Shape
+from fdhw.shapes import Shape, reshaped, select, select_rows
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -77,7 +77,7 @@ class DeviceArray:
         self._memory = memory
         self._shape = shape
         self._dtype = dtype
-        self._nbytes = math.prod(shape) * dtype.itemsize
+        self._nbytes = prod(shape) * dtype.itemsize
         self._offset = offset or 0
         self._is_view = offset is not None
 
@@ -178,7 +178,7 @@ class DeviceArray:
     def reshape(self, *shape: Any) -> Self:
         """Return a view with another shape. One size may be -1."""
         wanted = shape[0] if len(shape) == 1 else shape
-        return self._view(shapes.reshaped(self._shape, wanted), self._dtype)
+        return self._view(reshaped(self._shape, wanted), self._dtype)
 
     def view(self, dtype: DTypeLike) -> Self:
         """Return a view of the same bytes as ``dtype``. As in numpy, the last axis adjusts."""
@@ -201,7 +201,7 @@ class DeviceArray:
 
     def __getitem__(self, index: Any) -> Self:
         """Return a view of a contiguous part."""
-        first, shape = shapes.select(self._shape, index)
+        first, shape = select_rows(self._shape, index) or select(self._shape, index)
         memory, dtype = self._memory, self._dtype
         if memory._closed:
             raise memory._closed_error()

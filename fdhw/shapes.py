@@ -85,8 +85,6 @@ def select(shape: Shape, index: Any) -> tuple[int, Shape]:
 
     Unlike numpy, this refuses a slice that reaches past an axis rather than shortening it.
     """
-    if (rows := _plain_rows(shape, index)) is not None:
-        return rows
     first, axis = 0, 0
     selected: list[int] = []
     spread = gaps = False
@@ -112,8 +110,8 @@ def select(shape: Shape, index: Any) -> tuple[int, Shape]:
     return first, as_shape(selected)
 
 
-def _plain_rows(shape: Shape, index: Any) -> tuple[int, Shape] | None:
-    """Answer ``[i]``, ``[a:b]`` and ``[:, a:b]`` quickly, as a decode loop needs."""
+def select_rows(shape: Shape, index: Any) -> tuple[int, Shape] | None:
+    """Answer ``[i]``, ``[a:b]`` and ``[:, a:b]`` like ``select`` but quickly; else ``None``."""
     if type(index) is slice:
         start, stop = index.start, index.stop
         if (
@@ -134,7 +132,7 @@ def _plain_rows(shape: Shape, index: Any) -> tuple[int, Shape] | None:
             and whole.start is whole.stop is whole.step is None
             and type(index[1]) is not tuple
         ):
-            rows = _plain_rows(shape[1:], index[1])
+            rows = select_rows(shape[1:], index[1])
             return rows and (rows[0], (1, *rows[1]))
     return None
 

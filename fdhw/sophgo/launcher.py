@@ -8,8 +8,8 @@ This is the tuned path. Structs and buffers are made once, and loops count by ha
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Sequence
+from threading import current_thread
 from typing import Any
 
 from numpy import empty, ndarray
@@ -47,6 +47,7 @@ class Launcher:
         self._s2d, self._d2s = link.lib.bm_memcpy_s2d_partial, link.lib.bm_memcpy_d2s_partial
         self._shares_scratch = runtime.has_one_scratch
         self._tickets = [0] * MAX_IN_FLIGHT  # the last launch that used each set of staging
+        self._is_staged = False  # whether every port is bound to its first staging
         input_structs, self._inputs = make_ports(ffi, [stage.inputs for stage in network.stages])
         output_structs, self._outputs = make_ports(ffi, [stage.outputs for stage in network.stages])
         self._ports = self._inputs + self._outputs
@@ -88,6 +89,7 @@ class Launcher:
         queue = self.queue
         if self._tickets[0] > queue.finished:
             queue.wait()
+        self._is_staged = False
         on_device = self._bind_inputs(inputs, 0)
         results = [*out]
         place = 0
@@ -98,7 +100,10 @@ class Launcher:
             elif port.staged is None:
                 self._stage(port, 0)
             place += 1
-        queue.finish(self._start(0, on_device))
+        self._is_staged = not on_device
+        with self._card.lock:
+            ticket = self._start(0, on_device)
+        queue.finish(ticket)
         place = 0
         for port in self._outputs:
             if port.raw_shape[:] != port.seen:
@@ -121,43 +126,83 @@ class Launcher:
     def enqueue(self, inputs: Sequence[Any], out: Sequence[Any]) -> list[DeviceArray]:
         """Launch, and return the results on the device without waiting for them."""
         slot = self._free_slot() if ndarray in map(type, inputs) else None
+        self._is_staged = False
         self._bind_inputs(inputs, slot)
         results = list(map(self._bind_output, self._outputs, out))
-        self.queue.latest = (self._start(slot, True), threading.current_thread())
+        with self._card.lock:
+            self.queue.latest = (self._start(slot, True), current_thread())
         for port in self._outputs:
             if port.raw_shape[:] != port.seen:
                 port.read_shape(self._function)
         return list(map(self._true_shaped, self._outputs, results, out))
 
-    def repeat(self, inputs: list[Any], out: list[Any]) -> bool:
-        """Enqueue on unchecked arguments if they are plainly right, and tell whether they were.
+    # The two below are short cuts for a loop whose arguments never change their form. They take
+    # unchecked arguments, and decline unless each plainly has its port's dtype and shape. The
+    # network must have fixed outputs.
 
-        They are if each is an open array on this device with its port's dtype and shape. The
-        network must have fixed outputs.
-        """
+    def run_again(self, inputs: list[Any]) -> list[Any] | None:
+        """Do as ``run`` on host arrays, with no ``out``, or return ``None``."""
+        queue, handle, address_of = self.queue, self._handle, self._address_of
+        if not self._is_staged or self._tickets[0] > queue.finished:
+            return None
+        place = 0
+        for port in self._inputs:
+            array = inputs[place]
+            place += 1
+            if not (
+                type(array) is ndarray
+                and array.dtype is port.dtype
+                and array.shape == port.shape
+                and array.flags.carray
+            ):
+                return None
+        place = 0
+        for port in self._inputs:
+            if status := self._s2d(handle, port.staged, address_of(inputs[place]), port.nbytes):
+                raise failure("bm_memcpy_s2d_partial", status)
+            place += 1
+        with self._card.lock:
+            ticket = self._start(0, False)
+        queue.finish(ticket)
+        results = []
+        for port in self._outputs:
+            if port.raw_shape[:] != port.seen:
+                port.read_shape(self._function)
+            results.append(result := empty(port.shape, port.dtype))
+            if status := self._d2s(handle, address_of(result), port.staged, port.nbytes):
+                raise failure("bm_memcpy_d2s_partial", status)
+        return results
+
+    def enqueue_again(self, inputs: list[Any], out: list[Any]) -> bool:
+        """Do as ``enqueue`` on arrays that are all on this device, or return ``False``."""
+        if len(inputs) != len(self._inputs) or len(out) != len(self._outputs):
+            return False
         device, ports = self.device, self._ports
+        self._is_staged = False
         with self._card.lock:  # a free takes it too, so what is open now outlasts the launch
             place = 0
             for array in inputs + out:
                 port = ports[place]
                 place += 1
+                if type(array) is not DeviceArray:
+                    return False
+                memory = array._memory
                 if (
-                    type(array) is not DeviceArray
-                    or array._shape != port.shape
+                    array._shape != port.shape
                     or array._dtype is not port.dtype
                     or array._device is not device
-                    or array._memory._closed
+                    or memory._closed
                 ):
                     return False
-                address = array._memory.ptr + array._offset
-                if port.size != port.nbytes or port.staged is not None:
-                    port.bind(address, port.nbytes)
-                elif port.address != address:
-                    port.memory.address = port.address = address
+                address = memory.ptr + array._offset
+                if port.fitted != address:
+                    if port.fitted is None:
+                        port.bind(address, port.nbytes)
+                    port.memory.address = port.address = port.fitted = address
             for first, second in self._must_not_overlap:
                 if -first.size < first.address - second.address < second.size:
                     return False
-            self.queue.latest = (self._start(None, True), threading.current_thread())
+            self.queue.latest = (self._start(None, True), current_thread())
         return True
 
     def close(self) -> None:
@@ -220,7 +265,7 @@ class Launcher:
         return DeviceArray(self.device, result._memory, port.shape, port.dtype)
 
     def _start(self, slot: int | None, on_device: bool) -> int:
-        """Launch, and return the launch's number in its queue."""
+        """Launch, with the card's lock held, and return the launch's number in its queue."""
         card, queue = self._card, self.queue
         if on_device and (card.mapped or self.alignment > 1):
             for port in self._ports:
@@ -230,15 +275,14 @@ class Launcher:
                         f"the array for {port.name!r} starts at {port.address:#x}, but network "
                         f"{self.network.name!r} needs it aligned to {self.alignment} bytes"
                     )
-        with card.lock:
-            if (on_device or self._shares_scratch) and len(card.queues) > 1:
-                card.wait(but=queue)  # other cores may be using the same memory
-            try:
-                accepted = self._launch(*self._arguments)
-            finally:  # even a launch that failed or was interrupted may have started something
-                queue.started = ticket = queue.started + 1
-                if slot is not None:
-                    self._tickets[slot] = ticket
+        if (on_device or self._shares_scratch) and len(card.queues) > 1:
+            card.wait(but=queue)  # other cores may be using the same memory
+        try:
+            accepted = self._launch(*self._arguments)
+        finally:  # even a launch that failed or was interrupted may have started something
+            queue.started = ticket = queue.started + 1
+            if slot is not None:
+                self._tickets[slot] = ticket
         if not accepted:
             raise DriverError(self._function, detail=f"network {self.network.name!r} did not start")
         return ticket

@@ -30,6 +30,7 @@ class Port:
         self.staging: list[Descriptor] = [None] * MAX_IN_FLIGHT
         self.staged: Descriptor = None
         self.address = self.size = 0
+        self.fitted: int | None = None  # the address, while the size is exactly the shape's
         self.memory = struct.device_mem
         self.raw_shape = ffi.buffer(ffi.addressof(struct, "shape"))
         self._struct = struct
@@ -38,7 +39,7 @@ class Port:
 
     def bind(self, address: int, size: int) -> None:
         """Point the struct at device memory. A launch reads no other field of its descriptor."""
-        self.staged = None
+        self.staged = self.fitted = None
         self.memory.address = self.address = address
         self.memory.size = self.size = size
 
@@ -57,7 +58,7 @@ class Port:
         self._note(shape)
 
     def _note(self, shape: Shape) -> None:
-        self.shape = shape
+        self.shape, self.fitted = shape, None
         self.nbytes = math.prod(shape) * self.dtype.itemsize
         self.seen = self.raw_shape[:]
 

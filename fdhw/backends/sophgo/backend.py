@@ -115,18 +115,32 @@ class SophgoBackend(Backend):
         """Whether axis 0 is split and padded over the stages."""
         return self._settings.any_batch
 
-    def enqueue(self, inputs: Any, *, out: Any = None) -> dict[str, Any]:
-        # A decode loop makes thousands of launches on device arrays whose shapes never change.
-        # Anything else, and every error, takes the usual path.
-        if out is not None and self._runs_as_given and not self._closed:
-            arrays, targets = (
-                self._inputs.in_order(inputs),
-                self._outputs.in_order(out, partial=True),
-            )
+    # These two first offer a call to the launcher's short cuts, which serve a loop in a few
+    # microseconds. Whatever those decline, every mistake included, takes the usual path.
+
+    def infer(self, inputs: Any, *, out: Any = None) -> dict[str, Any]:
+        if out is None and self._runs_as_given and not self._closed:
+            arrays = self._inputs.in_order(inputs)
             with self._lock:
-                if not self._closed and self._launcher.repeat(arrays, targets):
-                    return self._outputs.by_name(targets)
-        return super().enqueue(inputs, out=out)
+                self._hold()
+                try:
+                    results = self._launcher.run_again(arrays)
+                finally:
+                    self._drop()
+            if results is not None:
+                return self._outputs.by_name(results)
+        return self._call(self.on_infer, inputs, out, False)
+
+    __call__ = infer
+
+    def enqueue(self, inputs: Any, *, out: Any = None) -> dict[str, Any]:
+        if out is not None and self._runs_as_given and not self._closed:
+            arrays = inputs if type(inputs) is list else self._inputs.in_order(inputs)
+            targets = out if type(out) is list else self._outputs.in_order(out, partial=True)
+            with self._lock:
+                if not self._closed and self._launcher.enqueue_again(arrays, targets):
+                    return dict(zip(self._outputs.names, targets))  # noqa: B905 (a keyword is slow)
+        return self._call(self.on_enqueue, inputs, out, True)
 
     def io_buffers(self, stage: int = 0) -> IOBuffers:
         """Return the runtime's own memory for a stage's tensors, which a launch does not copy.
