@@ -29,7 +29,7 @@ def main() -> int:
     # The file is compiled for batches of 1 and 10; any_batch spreads the 360 over them.
     with fdhw.load(HERE / "digits.bmodel", simulator=True, any_batch=True) as model:
         print(
-            f"Classifying {len(images)} digits on a simulated {model.device.info.name}...",
+            f"Classifying {len(images)} digits on a {model.device.name}...",
             flush=True,
         )
         probs = model.infer(images)["probs_Softmax"]

@@ -9,10 +9,11 @@ This is the tuned path. Structs and buffers are made once, and loops count by ha
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import combinations, starmap
 from threading import current_thread
 from typing import Any
 
-from numpy import empty, ndarray
+from numpy import empty, may_share_memory, ndarray
 
 from fdhw.errors import DriverError, InputError
 from fdhw.formats.bmodel import IO_ALONE, Network, Stage
@@ -140,14 +141,14 @@ class Launcher:
     # unchecked arguments, and decline unless each plainly has its port's dtype and shape. The
     # network must have fixed outputs.
 
-    def run_again(self, inputs: list[Any]) -> list[Any] | None:
-        """Do as ``run`` on host arrays, with no ``out``, or return ``None``."""
+    def run_again(self, inputs: list[Any], out: list[Any] | None) -> list[Any] | None:
+        """Do as ``run`` on arrays that are all on the host, or return ``None``."""
         queue, handle, address_of = self.queue, self._handle, self._address_of
         if not self._is_staged or self._tickets[0] > queue.finished:
             return None
         place = 0
-        for port in self._inputs:
-            array = inputs[place]
+        for array in inputs if out is None else inputs + out:
+            port = self._ports[place]
             place += 1
             if not (
                 type(array) is ndarray
@@ -156,6 +157,12 @@ class Launcher:
                 and array.flags.carray
             ):
                 return None
+        if (
+            out is not None
+            and len(out) > 1
+            and any(starmap(may_share_memory, combinations(out, 2)))
+        ):
+            return None
         place = 0
         for port in self._inputs:
             if status := self._s2d(handle, port.staged, address_of(inputs[place]), port.nbytes):
@@ -164,11 +171,14 @@ class Launcher:
         with self._card.lock:
             ticket = self._start(0, False)
         queue.finish(ticket)
-        results = []
+        results: list[Any] = []
         for port in self._outputs:
             if port.raw_shape[:] != port.seen:
                 port.read_shape(self._function)
-            results.append(result := empty(port.shape, port.dtype))
+            result = empty(port.shape, port.dtype) if out is None else out[len(results)]
+            if out is not None and result.shape != port.shape:
+                raise self._wrong_shape(port)
+            results.append(result)
             if status := self._d2s(handle, address_of(result), port.staged, port.nbytes):
                 raise failure("bm_memcpy_d2s_partial", status)
         return results
@@ -261,8 +271,11 @@ class Launcher:
         if result._shape == port.shape:
             return result
         if result is target:
-            raise DriverError(self._function, detail=f"{port.name!r} came out as {port.shape}")
+            raise self._wrong_shape(port)
         return DeviceArray(self.device, result._memory, port.shape, port.dtype)
+
+    def _wrong_shape(self, port: Port) -> DriverError:
+        return DriverError(self._function, detail=f"{port.name!r} came out as {port.shape}")
 
     def _start(self, slot: int | None, on_device: bool) -> int:
         """Launch, with the card's lock held, and return the launch's number in its queue."""

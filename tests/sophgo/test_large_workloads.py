@@ -85,6 +85,22 @@ def test_a_repeated_launch_still_checks_its_arrays(tpu):
         np.testing.assert_array_equal(model(ROW)["y"], ROW)
 
 
+def test_a_repeated_infer_still_checks_its_arrays(tpu):
+    with fdhw.load(layers(tpu, 2), network="layer1") as model:
+        room = np.zeros(8, "f4")
+        for _ in range(2):
+            model(ROW, out=[room[:4], room[4:]])
+        assert room.tolist() == [2, 3, 4, 5, 1, 2, 3, 4]
+        frozen = np.broadcast_to(ROW, 4)
+        for out in (room[2:6], room[4:7], room[4:].view("i4"), frozen):
+            with pytest.raises(fdhw.InputError, match="'was'"):
+                model(ROW, out=[room[:4], out])
+        np.testing.assert_array_equal(model(ROW[::-1])["was"], ROW[::-1])
+        np.testing.assert_array_equal(model(ROW.astype(">f4"))["was"], ROW)
+        model.enqueue(model.device.upload(ROW * 0))
+        np.testing.assert_array_equal(model(ROW)["was"], ROW)
+
+
 @pytest.mark.parametrize("options", [{"share_memory": True}, {}])
 def test_io_buffers_are_used_with_no_copy(tpu, options):
     with fdhw.load(layers(tpu, 2, io_alone=not options), network="layer1", **options) as model:

@@ -119,12 +119,13 @@ class SophgoBackend(Backend):
     # microseconds. Whatever those decline, every mistake included, takes the usual path.
 
     def infer(self, inputs: Any, *, out: Any = None) -> dict[str, Any]:
-        if out is None and self._runs_as_given and not self._closed:
+        if self._runs_as_given and not self._closed:
             arrays = self._inputs.in_order(inputs)
+            targets = None if out is None else self._outputs.in_order(out, partial=True)
             with self._lock:
                 self._hold()
                 try:
-                    results = self._launcher.run_again(arrays)
+                    results = self._launcher.run_again(arrays, targets)
                 finally:
                     self._drop()
             if results is not None:
