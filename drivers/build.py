@@ -12,6 +12,7 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from cffi.recompiler import make_py_source
 
 DRIVERS = Path(__file__).resolve().parent
 ROOT = DRIVERS.parent
+STUB_CORE = "libfdhw_stub_core.so"  # the other stubs link to it
 FLAGS = ("-shared", "-fPIC", "-O2", "-pthread", "-Wall", "-Wextra", "-Werror", "-Wl,-Bsymbolic")
 
 
@@ -30,19 +32,26 @@ def build(folder: Path, words: Sequence[str] = (), extra_flags: Sequence[str] = 
     for header in sorted(DRIVERS.glob("*.h")):
         if not words or any(word in header.name for word in words):
             made.append(_emit_declarations(header, folder / f"{header.stem}.py"))
-    for name, (sources, flags) in _libraries().items():
-        if not words or any(word in name for word in words):
-            made.append(_compile(folder / name, sources, [*flags, *extra_flags]))
+    libraries = _libraries()
+    chosen = [name for name in libraries if not words or any(word in name for word in words)]
+
+    def compile_one(name: str) -> Path:
+        sources, flags = libraries[name]
+        return _compile(folder / name, sources, [*flags, *extra_flags])
+
+    with ThreadPoolExecutor(os.cpu_count()) as compilers:
+        made += compilers.map(compile_one, [name for name in chosen if name == STUB_CORE])
+        made += compilers.map(compile_one, [name for name in chosen if name != STUB_CORE])
     return made
 
 
 def _libraries() -> dict[str, tuple[Sequence[Path], Sequence[str]]]:
-    """Return each shared library's file name, sources and flags, dependencies first."""
+    """Return each shared library's file name, sources and flags."""
     libraries: dict[str, tuple[Sequence[Path], Sequence[str]]] = {
         f"libfdhw_{source.stem}.so": ([source], ["-ldl"])
         for source in sorted(DRIVERS.glob("*_shim.c*"))
     }
-    for recipe in sorted(ROOT.glob("stubs/*/build.py"), key=lambda p: (p.parent.name != "core", p)):
+    for recipe in sorted(ROOT.glob("stubs/*/build.py")):
         for name, options in runpy.run_path(str(recipe))["LIBRARIES"].items():
             libraries[name] = (
                 sorted([*recipe.parent.glob("*.c"), *recipe.parent.glob("*.cpp")]),
