@@ -229,5 +229,5 @@ def test_missing_packages_are_named(monkeypatch, digits_script):
     with pytest.raises(fdhw.UnavailableError, match="pip install torchvision"):
         load(uses_nms)
     monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(fdhw.UnavailableError, match=r"fdhw\[torch\]"):
+    with pytest.raises(fdhw.UnavailableError, match="'torch' extra"):
         load(digits_script)

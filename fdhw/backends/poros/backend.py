@@ -301,7 +301,7 @@ def _import_torch() -> None:
         importlib.import_module("torch")
     except (ImportError, OSError) as error:
         raise UnavailableError(
-            f"this model needs torch, which does not import ({error}): pip install 'fdhw[torch]'"
+            f"this model needs torch, which does not import ({error}): install fdhw's 'torch' extra"
         ) from error
 
 
