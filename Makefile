@@ -9,7 +9,8 @@ BENCHMARKS := import_time sophgo_overhead paddle_mobile_overhead poros_latency i
 demo: simulator
 	$(BIN)/python examples/digits/classify.py
 
-test: lint simulator
+# Sophgo's simulator exists for x86-64 alone. Elsewhere its tests are skipped.
+test: lint $(if $(filter x86_64,$(shell uname -m)),simulator)
 	$(BIN)/python -m pytest $(ARGS)
 
 lint: $(VENV)/.dev
