@@ -7,12 +7,14 @@ from typing import Any
 
 from fdhw.errors import DriverError, InputError, ModelError
 from fdhw.formats.bmodel import BModel, Network, Stage, Tensor
-from fdhw.libraries import declarations
 from fdhw.resources import Resource
 from fdhw.sophgo.device import Device
 from fdhw.sophgo.link import Descriptor
 
 _RUNTIME_OVERHEAD = 2**20  # a generous bound on what a network takes beyond its file's figures
+# The parts of bm_memory_needs_t that we provide: all but the weights. Given memory for those, the
+# library puts every network's at its start.
+_OWN_PARTS = (0, 1, 2, 4)
 
 
 class Runtime(Resource):
@@ -93,13 +95,13 @@ class Runtime(Resource):
                 raise DriverError("bmrt_create")
             if self.share_memory:
                 lib.bmrt_set_flags(self.pointer, lib.BM_RUNTIME_SHARE_MEM)
-            if memory is None:
-                loaded = lib.bmrt_load_bmodel_data(self.pointer, raw, len(data))
-            else:
-                loaded = lib.bmrt_load_bmodel_data_with_mem(self.pointer, raw, len(data), memory)
+            function, arguments = "bmrt_load_bmodel_data", [self.pointer, raw, len(data)]
+            if memory is not None:
+                function, arguments = f"{function}_with_mem", [*arguments, memory]
+            loaded = getattr(lib, function)(*arguments)
         if not loaded:
             raise DriverError(
-                "bmrt_load_bmodel_data",
+                function,
                 detail=f"the runtime refused {label}, which is for the {self.model.chip}; "
                 "the device may be full, or its SDK older than the model's compiler",
             )
@@ -120,8 +122,7 @@ class Runtime(Resource):
         needs = self.link.ffi.new("bm_memory_needs_t *")
         if not self.link.lib.bmrt_get_bmodel_data_info(raw, len(raw), needs):
             raise DriverError("bmrt_get_bmodel_data_info", detail=f"for {label}")
-        # Given memory for the weights, the library puts every network's at its start.
-        for part in (needs.parts[place] for place in (0, 1, 2, 4)):
+        for part in (needs.parts[place] for place in _OWN_PARTS):
             if (nbytes := part.size * max(part.number, 1)) > Device._max_bytes:
                 raise ModelError(
                     f"{label} needs 4 GiB or more in one piece, so with this SDK it must be the "
@@ -134,8 +135,10 @@ class Runtime(Resource):
     def _footprint(self) -> int:
         networks = self.model.networks.values()
         scratch = [network.scratch_bytes for network in networks]
-        shared = 0 if self._blocks else max(scratch) if self.share_memory else sum(scratch)
-        return self.model.payload_bytes + shared + _RUNTIME_OVERHEAD * len(networks)
+        nbytes = self.model.payload_bytes + _RUNTIME_OVERHEAD * len(networks)
+        if self._blocks:  # its scratch is in those, which the heap has counted
+            return nbytes
+        return nbytes + (max(scratch) if self.share_memory else sum(scratch))
 
     def _network_names(self) -> set[str]:
         lib, ffi = self.link.lib, self.link.ffi
@@ -147,7 +150,7 @@ class Runtime(Resource):
         try:
             return {ffi.string(names[0][place]).decode() for place in range(count)}
         finally:
-            declarations("sophgo").dlopen(None).free(names[0])
+            ffi.dlopen(None).free(names[0])
 
     def _info(self, name: str) -> Any:
         info = self.link.lib.bmrt_get_network_info(self.pointer, name.encode())
