@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib
 import os
 from collections.abc import Iterator
@@ -54,10 +55,26 @@ def declarations(header: str) -> Any:
         ) from error
 
 
+@contextmanager
+def float_mode_kept() -> Iterator[None]:
+    """Restore this thread's floating-point mode after a call that may load a library.
+
+    One built with ``-ffast-math`` makes the thread that loads it flush subnormal numbers to zero,
+    which would change the caller's own arithmetic.
+    """
+    libm, mode = ctypes.CDLL("libm.so.6"), ctypes.create_string_buffer(64)  # room for any fenv_t
+    libm.fegetenv(mode)
+    try:
+        yield
+    finally:
+        libm.fesetenv(mode)
+
+
 def open_library(ffi: Any, path: str | os.PathLike[str]) -> Library:
     """Load a library for the life of the process: vendors' threads and exit handlers need it."""
     try:
-        lib = ffi.dlopen(os.fspath(path), os.RTLD_NOW | os.RTLD_LOCAL | os.RTLD_NODELETE)
+        with float_mode_kept():
+            lib = ffi.dlopen(os.fspath(path), os.RTLD_NOW | os.RTLD_LOCAL | os.RTLD_NODELETE)
     except OSError as error:
         raise UnavailableError(str(error)) from None
     return Library(lib, ffi, Path(path))

@@ -44,7 +44,8 @@ def open_library(path: Path, origin: str) -> Library:
     """Open the vendor's library, which then stays open. ``origin`` says how it was chosen."""
     shim = _shim()
     handle = shim.ffi.new("const pm_library **")
-    status = shim.lib.pm_open(os.fsencode(path), handle)
+    with libraries.float_mode_kept():
+        status = shim.lib.pm_open(os.fsencode(path), handle)
     if status == shim.lib.PM_OTHER_ABI:
         raise UnavailableError(
             f"{path} ({origin}) has another C++ ABI: it was built with {_last_error()}. Both it "

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from fdhw.errors import ClosedError, DriverError, InputError, UnavailableError
-from fdhw.libraries import Library
+from fdhw.libraries import Library, float_mode_kept
 from fdhw.sophgo import loader
 from fdhw.sophgo.chips import chip_with_id
 from fdhw.sophgo.queues import Queue
@@ -121,7 +121,8 @@ class Link:
                     f"there is no Sophgo device {index}: this machine has {count}"
                 )
             handle = library.ffi.new("bm_handle_t *")
-            check("bm_dev_request", library.lib.bm_dev_request(handle, index))
+            with float_mode_kept():  # this is where bmlib loads a simulator
+                check("bm_dev_request", library.lib.bm_dev_request(handle, index))
             try:
                 shared.link = link = cls(library, index, handle[0], owned=True)
             except BaseException:

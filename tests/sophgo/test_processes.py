@@ -26,6 +26,14 @@ def test_bm1684():
     """)
 
 
+def test_opening_the_simulator_leaves_the_callers_subnormal_numbers_alone():
+    run("""
+        tiny = np.array([1], np.uint32).view(np.float32)
+        with fdhw.sophgo.Device(simulator="bm1684x"):
+            assert (tiny * 2).view(np.uint32).tolist() == [2]
+    """)
+
+
 def test_bm1688_with_one_core_either_core_and_both():
     run("""
         device = fdhw.sophgo.Device(simulator="bm1688")
