@@ -5,8 +5,9 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 from fdhw import dtypes
-from fdhw.arrays import DeviceArray
+from fdhw.arrays import DeviceArray, Memory
 from fdhw.buffers import Buffer
+from fdhw.catalog import BACKENDS, devices
 from fdhw.device import Device
 from fdhw.errors import (
     ClosedError,
@@ -24,7 +25,6 @@ from fdhw.sources import Source
 if TYPE_CHECKING:
     from fdhw import cuda, paddle_mobile, sophgo
     from fdhw.backends.base import Backend
-    from fdhw.backends.discovery import devices
     from fdhw.backends.paddle_mobile import PaddleMobileBackend
     from fdhw.backends.pool import Pool
     from fdhw.backends.poros import PorosBackend
@@ -49,6 +49,7 @@ __all__ = [
     "DriverError",
     "Error",
     "InputError",
+    "Memory",
     "ModelError",
     "ModelInfo",
     "NetworkInfo",
@@ -79,17 +80,13 @@ _LAZY_PACKAGES = ("cuda", "paddle_mobile", "sophgo", "testing")
 _LAZY_NAMES = {
     "Backend": "fdhw.backends.base",
     "BenchmarkResult": "fdhw.backends.timing",
-    "PaddleMobileBackend": "fdhw.backends.paddle_mobile",
     "Pool": "fdhw.backends.pool",
-    "PorosBackend": "fdhw.backends.poros",
     "Predictor": "fdhw.backends.predictor",
     "ShapeFit": "fdhw.ranges",
     "ShapeRange": "fdhw.ranges",
-    "SophgoBackend": "fdhw.backends.sophgo",
-    "TensorRTBackend": "fdhw.backends.tensorrt",
-    "devices": "fdhw.backends.discovery",
     "inspect": "fdhw.backends.registry",
     "load": "fdhw.backends.registry",
+    **{backend.class_name: backend.package for backend in BACKENDS.values()},
 }
 
 logging.getLogger("fdhw").addHandler(logging.NullHandler())

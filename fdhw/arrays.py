@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -24,9 +24,12 @@ if TYPE_CHECKING:
 
 
 class Memory(Resource):
-    """A run of device bytes. This base only borrows them; a subclass that owns them frees them."""
+    """A run of device bytes. This base only borrows them, and keeps ``owner`` alive meanwhile.
 
-    _noun = "device array"
+    A subclass that owns its bytes frees them in ``on_release``.
+    """
+
+    noun = "device array"
 
     def __init__(
         self, parent: Resource | None, ptr: int, nbytes: int, owner: object = None
@@ -36,11 +39,11 @@ class Memory(Resource):
         self.owner = owner
         super().__init__(parent)
 
-    def _release(self) -> None:
+    def on_release(self) -> None:
         self.owner = None
 
-    def _orphaned(self) -> None:
-        self._release()
+    def on_orphaned(self) -> None:
+        self.on_release()
 
 
 _NO_MEMORY = Memory(None, 0, 0)
@@ -58,10 +61,10 @@ class DeviceArray:
         "_device",
         "_dtype",
         "_is_view",
-        "_memory",
         "_nbytes",
-        "_offset",
         "_shape",
+        "memory",
+        "offset",
     )
 
     def __init__(
@@ -74,11 +77,11 @@ class DeviceArray:
     ) -> None:
         """Describe ``memory``. Given an ``offset`` this is a view, which does not own it."""
         self._device = device
-        self._memory = memory
+        self.memory = memory
         self._shape = shape
         self._dtype = dtype
         self._nbytes = prod(shape) * dtype.itemsize
-        self._offset = offset or 0
+        self.offset = offset or 0
         self._is_view = offset is not None
 
     @property
@@ -114,48 +117,40 @@ class DeviceArray:
     @property
     def ptr(self) -> int:
         """The device address of the first element."""
-        self._memory._check_open()
-        return self._memory.ptr + self._offset
+        self.memory.check_open()
+        return self.memory.ptr + self.offset
 
     @property
     def closed(self) -> bool:
         """Whether this can no longer be used."""
-        return self._memory._closed
+        return self.memory.closed
 
-    def numpy(self, out: Any = None) -> HostArray:
+    def numpy(self, out: object = None) -> HostArray:
         """Wait for this array and copy it to the host: into ``out``, or into a new array."""
-        memory = self._memory
-        memory._hold()
-        try:
+        with self.memory.held():
             if out is None:
-                target = self._device._new_host_array(self._shape, self._dtype)
+                target = self._device.new_host_array(self._shape, self._dtype)
             else:
                 target = as_writable_array(out, "out")
-                self._check_matches(target, "out")
+                self.check_matches(target, "out")
             flags = target.flags
             if not (flags.c_contiguous and flags.aligned and target.dtype.isnative):
                 np.copyto(target, self.numpy())
             elif self._nbytes:
-                self._device._read(self, target)
+                self._device.on_read(self, target)
             return target
-        finally:
-            memory._drop()
 
-    def copy_from(self, source: Any) -> None:
+    def copy_from(self, source: object) -> None:
         """Overwrite this with a host or device array of the same shape and dtype."""
-        memory = self._memory
-        memory._hold()
-        try:
-            source = self._device._adopt(source, "the source")
-            self._check_matches(source, "the source")
+        with self.memory.held():
+            source = self._device.adopt(source, "the source")
+            self.check_matches(source, "the source")
             if isinstance(source, DeviceArray):
-                self._copy_on_device(source)
+                self.copy_on_device(source)
             elif self._nbytes:
-                self._device._write(self, cleaned(source, self._dtype))
-        finally:
-            memory._drop()
+                self._device.on_write(self, cleaned(source, self._dtype))
 
-    def fill(self, value: Any) -> None:
+    def fill(self, value: object) -> None:
         """Set every element to ``value``, which must fit the dtype."""
         what = "the fill value"
         if type(value) is int and self._dtype.kind not in "biu" and abs(value) < 2**1000:
@@ -167,18 +162,14 @@ class DeviceArray:
             raise InputError(f"{what} must be one number that fits {self._dtype}, not {value!r}")
         casting.check_castable(scalar.dtype, TensorInfo(what, None, self._dtype), what)
         pattern = casting.cast(scalar, self._dtype, what).tobytes()
-        memory = self._memory
-        memory._hold()
-        try:
+        with self.memory.held():
             if self._nbytes:
-                self._device._fill(self, pattern)
-        finally:
-            memory._drop()
+                self._device.on_fill(self, pattern)
 
     def reshape(self, *shape: Any) -> Self:
         """Return a view with another shape. One size may be -1."""
         wanted = shape[0] if len(shape) == 1 else shape
-        return self._view(reshaped(self._shape, wanted), self._dtype)
+        return self.reinterpret(reshaped(self._shape, wanted), self._dtype)
 
     def view(self, dtype: DTypeLike) -> Self:
         """Return a view of the same bytes as ``dtype``. As in numpy, the last axis adjusts."""
@@ -190,22 +181,22 @@ class DeviceArray:
             if self.ptr % dtype.alignment:
                 raise InputError(f"address {self.ptr:#x} is not aligned for {dtype}")
             shape = (*shape[:-1], row // dtype.itemsize)
-        return self._view(shape, dtype)
+        return self.reinterpret(shape, dtype)
 
     def close(self) -> None:
         """Free the memory, so that its views close too. Closing a view leaves the rest alone."""
         if self._is_view:
-            self._memory = _NO_MEMORY
+            self.memory = _NO_MEMORY
         else:
-            self._memory.close()
+            self.memory.close()
 
     def __getitem__(self, index: Any) -> Self:
         """Return a view of a contiguous part."""
         first, shape = select_rows(self._shape, index) or select(self._shape, index)
-        memory, dtype = self._memory, self._dtype
-        if memory._closed:
-            raise memory._closed_error()
-        return type(self)(self._device, memory, shape, dtype, self._offset + first * dtype.itemsize)
+        memory, dtype = self.memory, self._dtype
+        if memory.closed:
+            raise memory.closed_error()
+        return type(self)(self._device, memory, shape, dtype, self.offset + first * dtype.itemsize)
 
     def __len__(self) -> int:
         if not self._shape:
@@ -221,53 +212,54 @@ class DeviceArray:
         return np.asarray(self.numpy(), dtype=dtype)
 
     def __enter__(self) -> Self:
-        self._memory._check_open()
+        self.memory.check_open()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise TypeError("a device array cannot be copied or pickled; use numpy()")
 
     def __repr__(self) -> str:
         state = ", closed" if self.closed else ""
         return f"<DeviceArray {self._dtype} {self._shape} on {self._device}{state}>"
 
-    def _view(self, shape: Shape, dtype: np.dtype[Any]) -> Self:
-        self._memory._check_open()
-        return type(self)(self._device, self._memory, shape, dtype, self._offset)
+    # For drivers, as are ``memory`` and ``offset``, the array's place in it.
 
-    def _host_view(self) -> HostArray | None:
+    def reinterpret(self, shape: Shape, dtype: np.dtype[Any]) -> Self:
+        """Return a view that starts where this does. The caller sees to it that it fits."""
+        self.memory.check_open()
+        return type(self)(self._device, self.memory, shape, dtype, self.offset)
+
+    def host_view(self) -> HostArray | None:
         """Return these very bytes as a numpy array, where they are ordinary host memory."""
         return None
 
-    def _check_matches(self, other: HostArray | DeviceArray, what: str) -> None:
+    def check_matches(self, other: HostArray | DeviceArray, what: str) -> None:
+        """Refuse an array of another shape or dtype."""
         if other.shape != self._shape or as_dtype(other.dtype) != self._dtype:
             raise InputError(
                 f"{what} is {other.dtype} of shape {other.shape}, "
                 f"but the device array is {self._dtype} of shape {self._shape}"
             )
 
-    def _copy_on_device(self, source: DeviceArray) -> None:
-        memory = source._memory
-        memory._hold()
-        try:
+    def copy_on_device(self, source: DeviceArray) -> None:
+        """Overwrite this, which is held, with an array that matches it."""
+        with source.memory.held():
             distance = abs(self.ptr - source.ptr)
             if not distance or not self._nbytes:
                 return
             if distance >= self._nbytes:
-                self._device._copy(self, source)
+                self._device.on_copy(self, source)
                 return
             # No vendor defines a copy between overlapping ranges.
             with self._device.empty(self._shape, self._dtype) as detour:
-                self._device._copy(detour, source)
-                self._device._copy(self, detour)
-        finally:
-            memory._drop()
+                self._device.on_copy(detour, source)
+                self._device.on_copy(self, detour)
 
 
-def as_writable_array(value: Any, what: str) -> HostArray:
+def as_writable_array(value: object, what: str) -> HostArray:
     """Return a numpy view through which ``value`` itself can be overwritten."""
     array = as_host_array(value, what)
     if not array.flags.writeable:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 class Buffer(Resource):
     """A flat, resizable run of elements. ``Device.buffer`` makes one."""
 
-    _noun = "buffer"
+    noun = "buffer"
     _dropped = False
 
     def __init__(
@@ -64,16 +64,16 @@ class Buffer(Resource):
     @property
     def ptr(self) -> int:
         """The address of the first element."""
-        self._check_open()
+        self.check_open()
         return self._current.ptr
 
     def view(self, shape: ShapeLike | None = None) -> DeviceArray:
         """Return the leading elements as an array of ``shape``; by default all of them, flat."""
-        self._check_open()
+        self.check_open()
         shape = as_shape(self._size if shape is None else shape)
         if byte_size(shape, self.dtype.itemsize) > self.nbytes:
             raise InputError(f"shape {shape} needs more than the buffer's {self._size} elements")
-        return self._current._view(shape, self.dtype)
+        return self._current.reinterpret(shape, self.dtype)
 
     def resize(self, size_or_shape: ShapeLike) -> None:
         """Use this many elements of its own memory.
@@ -81,7 +81,7 @@ class Buffer(Resource):
         Only growing past ``capacity`` allocates. That drops the contents and closes older views;
         if it fails, nothing has changed.
         """
-        self._check_open()
+        self.check_open()
         size = math.prod(as_shape(size_or_shape))
         outgrown = self._storage if size > self.capacity else None
         if outgrown is not None:
@@ -94,7 +94,7 @@ class Buffer(Resource):
         self, ptr: int, size: int, *, dtype: DTypeLike | None = None, owner: object = None
     ) -> None:
         """Borrow ``size`` elements at ``ptr``, and hold ``owner``, until the next ``resize``."""
-        self._check_open()
+        self.check_open()
         size = integer("size", size)
         dtype = self._storage.dtype if dtype is None else dtype
         self._external = self._device.wrap(ptr, size, dtype, owner=owner)
@@ -104,7 +104,7 @@ class Buffer(Resource):
     def _current(self) -> DeviceArray:
         return self._storage if self._external is None else self._external
 
-    def _release(self) -> None:
+    def on_release(self) -> None:
         external, self._external = self._external, None
         if not self._dropped:
             if external is not None:

@@ -30,19 +30,21 @@ class CpuArray(DeviceArray):
 
     __slots__ = ()
 
-    def _host_view(self) -> HostArray:
-        data: Any = self._memory.owner
+    def host_view(self) -> HostArray:
+        data: Any = self.memory.owner
         if data is None or self.closed:
-            raise self._memory._closed_error()
-        view: HostArray = data[self._offset : self._offset + self._nbytes].view(self._dtype)
-        return view.reshape(self._shape)
+            raise self.memory.closed_error()
+        view: HostArray = data[self.offset : self.offset + self.nbytes].view(self.dtype)
+        return view.reshape(self.shape)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> HostArray:
-        view = self._host_view()
+        view = self.host_view()
+        if copy is False and dtype is not None and np.dtype(dtype) != view.dtype:
+            raise InputError(f"{view.dtype} cannot become {np.dtype(dtype)} without a copy")
         return np.array(view, dtype=dtype) if copy else np.asarray(view, dtype=dtype)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self._host_view().__dlpack__(**options)
+        return self.host_view().__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return 1, 0  # kDLCPU
@@ -52,7 +54,7 @@ class CpuDevice(Device):
     """The device of a backend that computes in host memory."""
 
     kind = "cpu"
-    _array_type = CpuArray
+    array_type = CpuArray
 
     def __init__(self, index: int = 0) -> None:
         if integer("device", index) != 0:
@@ -62,36 +64,35 @@ class CpuDevice(Device):
 
     def synchronize(self) -> None:
         """Return at once: the host has nothing pending."""
-        self._check_open()
+        self.check_open()
 
-    def _take(self, array: HostArray) -> DeviceArray:
-        """Return a device array that takes over ``array``, which nobody else may have."""
+    def take(self, array: HostArray) -> DeviceArray:
         array = np.asarray(array, order="C")
         return CpuArray(self, _HostMemory(self, array), array.shape, array.dtype)
 
-    def _allocate(self, nbytes: int) -> Memory:
+    def on_allocate(self, nbytes: int) -> Memory:
         try:
             return _HostMemory(self, np.empty(nbytes, np.uint8))
         except MemoryError:
             raise OutOfMemoryError("malloc", detail=f"no room for {nbytes:,} bytes") from None
 
-    def _borrow(self, ptr: int, nbytes: int, owner: object) -> Memory:
+    def on_borrow(self, ptr: int, nbytes: int, owner: object) -> Memory:
         data: Any = (
             (ctypes.c_uint8 * nbytes).from_address(ptr) if nbytes else (ctypes.c_uint8 * 0)()
         )
         data.owner = owner
         return _HostMemory(self, np.frombuffer(data, np.uint8))
 
-    def _write(self, target: DeviceArray, source: HostArray) -> None:
+    def on_write(self, target: DeviceArray, source: HostArray) -> None:
         np.copyto(np.asarray(target), source)
 
-    def _read(self, source: DeviceArray, target: HostArray) -> None:
+    def on_read(self, source: DeviceArray, target: HostArray) -> None:
         np.copyto(target, np.asarray(source))
 
-    def _copy(self, target: DeviceArray, source: DeviceArray) -> None:
-        self._write(target, np.asarray(source))
+    def on_copy(self, target: DeviceArray, source: DeviceArray) -> None:
+        self.on_write(target, np.asarray(source))
 
-    def _fill(self, target: DeviceArray, pattern: bytes) -> None:
+    def on_fill(self, target: DeviceArray, pattern: bytes) -> None:
         np.copyto(np.asarray(target), np.frombuffer(pattern, target.dtype)[0])
 
     def __str__(self) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -29,9 +29,9 @@ class Device(Resource, ABC):
 
     kind: ClassVar[str]
 
-    _noun = "device"
-    _array_type: ClassVar[type[DeviceArray]] = DeviceArray
-    _max_bytes: ClassVar[int] = MAX_BYTES
+    noun = "device"
+    array_type: ClassVar[type[DeviceArray]] = DeviceArray
+    max_bytes: ClassVar[int] = MAX_BYTES
 
     def __init__(
         self,
@@ -46,9 +46,10 @@ class Device(Resource, ABC):
         self.index = index
         self.name = name
         self.memory = memory
-        self._space = space
-        self._tenants: list[None] = []
-        self._closes_when_vacant = False
+        self.space = space
+        self.closes_when_unused = False  # true for one that a backend opened
+        self._users: list[None] = []
+        self._has_closed_user = False
         super().__init__(parent)
 
     @property
@@ -59,19 +60,16 @@ class Device(Resource, ABC):
     def empty(self, shape: ShapeLike, dtype: DTypeLike) -> DeviceArray:
         """Allocate an array and leave it uninitialised."""
         shape, dtype = as_shape(shape), as_dtype(dtype)
-        nbytes = self._checked_size(shape, dtype)
-        self._hold()
-        try:
-            return self._array_type(self, self._allocate(nbytes), shape, dtype)
-        finally:
-            self._drop()
+        nbytes = self.checked_size(shape, dtype)
+        with self.held():
+            return self.array_type(self, self.on_allocate(nbytes), shape, dtype)
 
-    def upload(self, array: Any) -> DeviceArray:
+    def upload(self, array: object) -> DeviceArray:
         """Return a copy of ``array`` on this device. The original may be reused at once."""
-        source = self._adopt(array, "the array")
+        source = self.adopt(array, "the array")
         result = self.empty(source.shape, source.dtype)
         try:
-            self._initialize(result, source)
+            self.on_initialize(result, source)
         except BaseException:
             result.close()
             raise
@@ -82,15 +80,12 @@ class Device(Resource, ABC):
     ) -> DeviceArray:
         """Describe someone else's memory. It is never freed here, and ``owner`` is kept alive."""
         shape, dtype = as_shape(shape), as_dtype(dtype)
-        nbytes = self._checked_size(shape, dtype)
+        nbytes = self.checked_size(shape, dtype)
         ptr = integer("ptr", ptr, 0, 2**64 - 1 - nbytes)
         if nbytes and (not ptr or ptr % dtype.alignment):
             raise InputError(f"{ptr:#x} is not the address of an array of {dtype}")
-        self._hold()
-        try:
-            return self._array_type(self, self._borrow(ptr, nbytes, owner), shape, dtype)
-        finally:
-            self._drop()
+        with self.held():
+            return self.array_type(self, self.on_borrow(ptr, nbytes, owner), shape, dtype)
 
     def buffer(self, dtype: DTypeLike, size: ShapeLike = 0) -> Buffer:
         """Make a resizable buffer of ``size`` elements."""
@@ -103,96 +98,114 @@ class Device(Resource, ABC):
     # What a driver supplies. Transfers get held, non-empty arrays of equal size, and clean host
     # arrays, which the caller may reuse on return.
 
+    @classmethod
+    def discover(cls) -> list[DeviceInfo]:
+        """List the devices of this kind, or raise ``UnavailableError`` with what is missing."""
+        return []
+
     @abstractmethod
-    def _allocate(self, nbytes: int) -> Memory:
+    def on_allocate(self, nbytes: int) -> Memory:
         """Return new memory whose parent is this device. ``nbytes`` may be 0."""
 
     @abstractmethod
-    def _write(self, target: DeviceArray, source: HostArray) -> None: ...
+    def on_write(self, target: DeviceArray, source: HostArray) -> None:
+        """Copy from the host."""
 
     @abstractmethod
-    def _read(self, source: DeviceArray, target: HostArray) -> None: ...
+    def on_read(self, source: DeviceArray, target: HostArray) -> None:
+        """Wait for the work on ``source``, and copy it to the host."""
 
     @abstractmethod
-    def _copy(self, target: DeviceArray, source: DeviceArray) -> None:
+    def on_copy(self, target: DeviceArray, source: DeviceArray) -> None:
         """Copy between arrays that do not overlap."""
 
     @abstractmethod
-    def _fill(self, target: DeviceArray, pattern: bytes) -> None:
+    def on_fill(self, target: DeviceArray, pattern: bytes) -> None:
         """Repeat ``pattern``, the bytes of one element."""
 
-    def _initialize(self, target: DeviceArray, source: HostArray | DeviceArray) -> None:
+    def on_initialize(self, target: DeviceArray, source: HostArray | DeviceArray) -> None:
         """Fill an array that is new, so that no pending work can be using it."""
         target.copy_from(source)
 
-    def _borrow(self, ptr: int, nbytes: int, owner: object) -> Memory:
+    def on_borrow(self, ptr: int, nbytes: int, owner: object) -> Memory:
+        """Describe someone else's memory for ``wrap``, or refuse it."""
         return Memory(self, ptr, nbytes, owner)
 
-    def _import(self, value: Any, what: str, *, writable: bool) -> DeviceArray | None:
+    def on_import(self, value: object, what: str, *, writable: bool) -> DeviceArray | None:
         """Borrow another library's array if it is on this kind of device."""
         return None
 
-    def _new_host_array(self, shape: Shape, dtype: np.dtype[Any]) -> HostArray:
+    def new_host_array(self, shape: Shape, dtype: np.dtype[Any]) -> HostArray:
+        """Return the array that a download goes into."""
         return np.empty(shape, dtype)
 
     # What backends use.
 
-    def _adopt(self, value: Any, what: str) -> HostArray | DeviceArray:
+    def take(self, array: HostArray) -> DeviceArray:
+        """Return a device array with the values of ``array``, which nobody else may have."""
+        return self.upload(array)
+
+    def adopt(self, value: object, what: str) -> HostArray | DeviceArray:
         """Return ``value``, uncopied, as a numpy array or as an array on this device."""
         if type(value) is np.ndarray:
             return value
-        adopted = self._adopt_device_array(value, what, writable=False)
+        adopted = self.adopt_device_array(value, what, writable=False)
         return as_host_array(value, what) if adopted is None else adopted
 
-    def _adopt_device_array(
-        self, value: Any, what: str, *, writable: bool
+    def adopt_device_array(
+        self, value: object, what: str, *, writable: bool
     ) -> HostArray | DeviceArray | None:
+        """Do as ``adopt`` for a device array of any library, and return ``None`` for the rest."""
         array = (
             value
             if isinstance(value, DeviceArray)
-            else self._import(value, what, writable=writable)
+            else self.on_import(value, what, writable=writable)
         )
         if array is None:
             return None
-        array._memory._check_open()
-        if (on_host := array._host_view()) is not None:
+        array.memory.check_open()
+        if (on_host := array.host_view()) is not None:
             return on_host
-        if array._device._space != self._space:
+        if array._device.space != self.space:
             raise InputError(f"{what} is on {array._device}, which is not this {self}")
         return array
 
-    def _checked_size(self, shape: Shape, dtype: np.dtype[Any], what: str = "an array") -> int:
+    def checked_size(self, shape: Shape, dtype: np.dtype[Any], what: str = "an array") -> int:
+        """Return the bytes of an array, which must be within ``max_bytes``."""
         nbytes = byte_size(shape, dtype.itemsize)
-        if nbytes > self._max_bytes:
+        if nbytes > self.max_bytes:
             raise InputError(
                 f"{what} of shape {shape} and dtype {dtype} takes {nbytes:,} bytes, but one on a "
-                f"{self.kind} device must be under {(self._max_bytes + 1) / 2**30:g} GiB"
+                f"{self.kind} device must be under {(self.max_bytes + 1) / 2**30:g} GiB"
             )
         return nbytes
 
     @classmethod
     @contextmanager
-    def _lease(cls, choice: Any, **options: Any) -> Iterator[Self]:
+    def acquire(cls, choice: object, **options: Any) -> Iterator[Self]:
         """Turn a backend's ``device=`` option into a device, for the time of its construction.
 
         A ``Device`` stays its caller's. One that is opened here, from an index or a name such as
         ``"cuda:1"``, closes with the last backend on it, or on leaving if none was made.
         """
         if isinstance(choice, cls):
-            choice._check_open()
+            choice.check_open()
             device = choice
         else:
-            open_device: Any = cls
-            device = open_device(cls._parse_index(choice), **options)
-            device._closes_when_vacant = True
-        device._tenants.append(None)
+            open_device: Callable[..., Self] = cls
+            device = open_device(cls.parse_index(choice), **options)
+            device.closes_when_unused = True
+        device.add_user()
         try:
             yield device
         finally:
-            device._vacate()
+            device._users.pop()
+            if device.closes_when_unused and not device._users:
+                device.close()
 
     @classmethod
-    def _parse_index(cls, choice: Any) -> int:
+    def parse_index(cls, choice: object) -> int:
+        """Return the index that a ``device=`` option stands for."""
         if isinstance(choice, str):
             number = "0" if choice == cls.kind else choice.removeprefix(f"{cls.kind}:")
             if number.isascii() and number.isdigit() and len(number) < 10:
@@ -201,13 +214,22 @@ class Device(Resource, ABC):
             return integer("device", choice)
         raise InputError(f"device must be a {cls.kind} device or its index, not {choice!r}")
 
-    def _vacate(self) -> None:
-        self._tenants.pop()
-        if self._closes_when_vacant and not self._tenants:
-            self.close()
+    def add_user(self) -> None:
+        """Count one more backend on this device."""
+        self._users.append(None)
+
+    def remove_user(self, *, collected: bool) -> None:
+        """Count one less. A backend that was only ``collected`` closes no array that is in use."""
+        self._users.pop()
+        self._has_closed_user |= not collected
+        if self.closes_when_unused and self._has_closed_user and not self._users:
+            if collected:
+                self.close_when_empty()
+            else:
+                self.close()
 
     def __str__(self) -> str:
         return f"{self.kind}:{self.index}"
 
     def __repr__(self) -> str:
-        return f"<Device {self} {self.name}{', closed' if self._closed else ''}>"
+        return f"<Device {self} {self.name}{', closed' if self.closed else ''}>"

@@ -31,142 +31,166 @@ _unreleased: _Registry = {}
 
 
 class Resource:
-    """Something with a ``close()``. Subclasses free the native side in ``_release``."""
+    """Something with a ``close()``. Subclasses free the native side in ``on_release``."""
 
-    _noun: ClassVar[str] = "resource"
+    noun: ClassVar[str] = "resource"
     # Whoever makes calls on its siblings must be stopped before those are closed.
-    _closes_first: ClassVar[bool] = False
+    closes_first: ClassVar[bool] = False
 
-    _closed = True  # until __init__ runs, so that a half-built object releases nothing
-    _forked = False
+    # Whether this can no longer be used. It is true at first, so a half-built one frees nothing.
+    closed = True
+    forked = False
+    _closes_when_empty = False
 
     def __init__(self, parent: Resource | None = None) -> None:
         """Start owning. Closing ``parent`` closes this, and ``parent`` is released after it."""
         if parent is not None:
             try:
-                parent._hold()
+                parent.hold()
             except ClosedError:
-                self._orphaned()
+                self.on_orphaned()
                 raise
         self._parent = parent
-        self._owners: list[Resource] = []
+        self._owners: dict[int, Resource] = {}
         self._dependents: _Registry = {}
-        self._holds: list[None] = [None]
+        self.holds: list[None] = [None]
         self._steps = {"close": True, "release": True}  # popped, so that each happens once
-        self._closed = False
+        self.closed = False
         _unreleased[id(self)] = weakref.ref(self)
         if parent is not None:
-            parent._own(self)
-
-    @property
-    def closed(self) -> bool:
-        """Whether this can no longer be used."""
-        return self._closed
+            parent.own(self)
 
     def close(self) -> None:
         """Free this and whatever it made. Closing again does nothing."""
-        if self._closed or not self._steps.pop("close", False):
+        if self.closed or not self._steps.pop("close", False):
             return
-        self._closed = True
-        for owner in self._owners:
-            owner._dependents.pop(id(self), None)
+        self.closed = True
         try:
+            for owner in self._owners.values():
+                owner._dependents.pop(id(self), None)
+                if owner._closes_when_empty:
+                    owner.close_when_empty()
             if self._dependents:
                 _close_all(self._dependents)
         finally:
-            self._drop()
+            self.drop()
 
-    def _release(self) -> None:
+    def close_when_empty(self) -> None:
+        """Close as soon as nothing is left that closing would take along."""
+        self._closes_when_empty = True
+        if not self._dependents:
+            self.close()
+
+    def on_release(self) -> None:
         """Free the native side. Runs once, on any thread, perhaps from the garbage collector."""
 
-    def _orphaned(self) -> None:
+    def on_orphaned(self) -> None:
         """Clean up when the parent closed between the native allocation and ``__init__``."""
 
-    def _own(self, dependent: Resource) -> None:
+    def own(self, dependent: Resource) -> None:
         """Close ``dependent`` along with this, and keep this alive for as long as it is."""
-        dependent._owners.append(self)
+        dependent._owners[id(self)] = self
         self._dependents[id(dependent)] = weakref.ref(dependent)
 
-    def _hold(self) -> None:
-        """Put off the release until the matching ``_drop``. Raises if already closed."""
-        if not self._closed:
-            self._holds.append(None)
-            if not self._closed:
-                return
-            self._drop()
-        raise self._closed_error()
+    def held(self) -> Hold:
+        """Put off the release for a ``with`` block. Entering raises if this is closed."""
+        return Hold(self)
 
-    def _drop(self) -> None:
-        holds = self._holds
+    def hold(self) -> None:
+        """Put off the release until the matching ``drop``. Raises if already closed."""
+        if not self.closed:
+            self.holds.append(None)
+            if not self.closed:
+                return
+            self.drop()
+        raise self.closed_error()
+
+    def drop(self) -> None:
+        """End one ``hold``. The last to go releases."""
+        holds = self.holds
         holds.pop()
         if holds or not self._steps.pop("release", False):
             return
         _unreleased.pop(id(self), None)
         parent, self._parent = self._parent, None
         try:
-            self._release()
+            self.on_release()
         finally:
             if parent is not None:
-                parent._drop()
-            self._owners = []
+                parent.drop()
+            self._owners = {}
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise self._closed_error()
+    def check_open(self) -> None:
+        """Raise if this is closed."""
+        if self.closed:
+            raise self.closed_error()
 
-    def _closed_error(self) -> ClosedError:
-        if self._forked:
+    def closed_error(self) -> ClosedError:
+        """Return the error for a use after closing."""
+        if self.forked:
             return ClosedError(
-                f"this {self._noun} was opened before a fork and belongs to the parent process; "
+                f"this {self.noun} was opened before a fork and belongs to the parent process; "
                 "start workers with the 'spawn' method and open it there"
             )
-        return ClosedError(f"this {self._noun} is closed")
+        return ClosedError(f"this {self.noun} is closed")
 
     def __enter__(self) -> Self:
-        self._check_open()
+        self.check_open()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
 
     def __del__(self) -> None:
-        if not self._closed:
-            self._close_unattended()
+        if not self.closed:
+            self.close_unattended()
 
-    def _close_unattended(self) -> None:
+    def close_unattended(self) -> None:
+        """Close for the garbage collector or at exit, logging a failure."""
         try:
             self.close()
         except Exception as error:  # there is no caller to raise it to
             # Only its text: a log record that kept the traceback would keep the parents too.
-            logger.warning("could not release a %s: %s", self._noun, repr(error))
+            logger.warning("could not release a %s: %s", self.noun, repr(error))
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError(f"a {self._noun} cannot be copied or pickled")
+        raise TypeError(f"a {self.noun} cannot be copied or pickled")
+
+
+class Hold:
+    """What ``Resource.held`` gives. A generator would cost four times as much."""
+
+    __slots__ = ("_resource",)
+
+    def __init__(self, resource: Resource) -> None:
+        self._resource = resource
+
+    def __enter__(self) -> None:
+        self._resource.hold()
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._resource.drop()
 
 
 class SerialResource(Resource):
     """A resource whose calls take turns. Its lock is free whenever it can be collected."""
 
     def __init__(self, parent: Resource | None = None) -> None:
-        self._lock = threading.RLock()
+        self.call_lock = threading.RLock()
         super().__init__(parent)
 
     def close(self) -> None:
         """Wait for a call in progress, then free this and whatever it made."""
-        if not self._closed:  # a forked child may have inherited the lock while it was taken
-            with self._lock:
+        if not self.closed:  # a forked child may have inherited the lock while it was taken
+            with self.call_lock:
                 super().close()
 
     @contextmanager
-    def _exclusive(self) -> Iterator[None]:
+    def exclusively(self) -> Iterator[None]:
         """Keep other calls out, and this unreleased, for a block."""
-        self._check_open()
-        with self._lock:
-            self._hold()
-            try:
-                yield
-            finally:
-                self._drop()
+        self.check_open()
+        with self.call_lock, self.held():
+            yield
 
 
 def unreleased() -> list[Resource]:
@@ -181,7 +205,7 @@ def _alive(registry: _Registry) -> Iterator[Resource]:
 
 
 def _closing_order(registry: _Registry) -> list[Resource]:
-    return sorted(_alive(registry), key=lambda resource: resource._closes_first)[::-1]
+    return sorted(_alive(registry), key=lambda resource: resource.closes_first)[::-1]
 
 
 def _close_all(registry: _Registry) -> None:
@@ -198,12 +222,12 @@ def _close_all(registry: _Registry) -> None:
 @atexit.register
 def _close_at_exit() -> None:
     for resource in _closing_order(_unreleased):
-        resource._close_unattended()
+        resource.close_unattended()
 
 
 def _disown_after_fork() -> None:
     for resource in unreleased():
-        resource._closed = resource._forked = True
+        resource.closed = resource.forked = True
         resource._steps.clear()
     _unreleased.clear()
 

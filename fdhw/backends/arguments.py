@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy import ndarray
@@ -13,25 +13,36 @@ from fdhw.arrays import DeviceArray, as_writable_array
 from fdhw.device import Device
 from fdhw.dtypes import as_dtype
 from fdhw.errors import InputError, ModelError
+from fdhw.forms import Form
 from fdhw.host import HostArray, cleaned
 from fdhw.info import TensorInfo
 from fdhw.shapes import Shape, fits
 
 Array = HostArray | DeviceArray
 
+_NUMBERS = int, float, complex, np.number, np.bool_
+_DEEPEST_LIST = 64  # numpy's most axes
+
 
 class Tensors:
-    """A model's inputs or its outputs, and the rules for arrays that stand for them."""
+    """A model's inputs or its outputs.
 
-    def __init__(self, role: str, infos: Sequence[TensorInfo], device: Device) -> None:
-        self.role = role
+    ``forms`` has each one's dtype and, once the model is ready for certain shapes, its shape.
+    """
+
+    role: ClassVar[str]
+
+    def __init__(self, infos: Sequence[TensorInfo], device: Device) -> None:
         self.infos = tuple(infos)
         self.names = [info.name for info in infos]
-        self.dtypes = [info.dtype for info in infos]
-        self.labels = [f"{role} {name!r}" for name in self.names]
+        self.labels = [f"{self.role} {name!r}" for name in self.names]
         self.device = device
-        # A CPU's device arrays are not passed as they are, but as numpy views.
-        self._array_type = None if device.kind == "cpu" else device._array_type
+        self.expect(None)
+
+    def expect(self, shapes: Sequence[Shape | None] | None) -> None:
+        """Set the shapes of ``forms``."""
+        known = iter(shapes or ())
+        self.forms: list[Form] = [(info.dtype, next(known, None)) for info in self.infos]
 
     def in_order(self, given: Any, *, partial: bool = False) -> list[Any]:
         """Return one value per tensor. With ``partial``, ``None`` stands for one left out."""
@@ -54,94 +65,10 @@ class Tensors:
             raise InputError(f"got {len(values)} {self.role} arrays, but {self._expected()}")
         return values
 
-    def by_name(self, values: Sequence[Any]) -> dict[str, Any]:
-        """Return one value per tensor as a dict."""
-        names = self.names
-        if len(values) != len(names):
-            raise ModelError(f"the backend gave {len(values)} arrays, but {self._expected()}")
-        return {names[0]: values[0]} if len(names) == 1 else dict(zip(names, values))  # noqa: B905
-
-    def is_ready(self, place: int, value: Any) -> bool:
-        """Tell, quickly, whether ``value`` can go to a backend as it is, given the right shape."""
-        if type(value) is ndarray:
-            return value.dtype is self.dtypes[place] and value.flags.carray
-        return (
-            type(value) is self._array_type
-            and value._dtype is self.dtypes[place]
-            and value._device is self.device
-        )
-
-    def adopt_input(self, place: int, value: Any, cast: bool) -> Array:
-        """Return an input, uncopied, once its dtype is known to be usable."""
-        what, wanted = self.labels[place], self.dtypes[place]
-        if cast and isinstance(value, list | tuple | int | float):
-            try:
-                value = np.array(value)
-            except ValueError as error:
-                raise InputError(f"{what} is not an array: {error}") from None
-        array = self.device._adopt(value, what)
-        if wanted is None:
-            try:
-                as_dtype(array.dtype)
-            except InputError as error:
-                raise InputError(f"{what}: {error}") from None
-        elif not _same_numbers(array.dtype, wanted):
-            if not cast:
-                raise InputError(
-                    f"{what} has dtype {array.dtype}, but the model takes {wanted}; "
-                    + self._dtype_advice(place)
-                )
-            casting.check_castable(array.dtype, self.infos[place], what)
-        return array
-
-    def conform_input(self, place: int, array: Array) -> Array:
-        """Return an adopted input with the model's dtype and, on the host, a clean layout."""
-        wanted = self.dtypes[place]
-        if wanted is None:
-            wanted = as_dtype(array.dtype)
-        if isinstance(array, DeviceArray):
-            if array.dtype == wanted:
-                return array
-            array = array.numpy()
-        if _same_numbers(array.dtype, wanted):
-            return cleaned(array, wanted)
-        return casting.cast(array, wanted, self.labels[place])
-
-    def check_input_shapes(self, shapes: Sequence[Shape]) -> None:
-        """Refuse a shape that the model's declaration, or the device, rules out."""
-        for what, info, shape in zip(self.labels, self.infos, shapes, strict=True):
-            if not fits(shape, info.shape):
-                raise InputError(
-                    f"{what} has shape {shape}, but the model takes {info.shape}"
-                    + _shape_advice(shape, info.shape)
-                )
-
-    def adopt_output(self, place: int, value: Any, shape: Shape | None) -> Array:
-        """Return a view through which an ``out=`` array is filled. ``shape`` is the result's."""
-        what, info = self.labels[place], self.infos[place]
-        array = None
-        if type(value) is not ndarray:
-            array = self.device._adopt_device_array(value, what, writable=True)
-        if array is None:
-            array = as_writable_array(value, f"the array for {what}")
-        self.check_output(place, array, info.shape if shape is None else shape, info.dtype)
-        return array
-
-    def check_output(
-        self, place: int, array: Array, shape: Shape | None, dtype: np.dtype[Any] | None
-    ) -> None:
-        """Refuse an ``out=`` array that cannot hold a result of ``shape`` and ``dtype``."""
-        if not fits(array.shape, shape) or (
-            dtype is not None and not _same_numbers(array.dtype, dtype)
-        ):
-            raise InputError(
-                f"the array for {self.labels[place]} is {array.dtype} of shape {array.shape}, "
-                f"but the result is {dtype} of shape {shape}"
-            )
-
-    def _check_names(self, given: Mapping[Any, Any], partial: bool) -> None:
+    def _check_names(self, given: Mapping[object, object], partial: bool) -> None:
+        known = set(self.names)
         for name in given:
-            if name not in self.names:
+            if name not in known:
                 raise InputError(f"there is no {self.role} {name!r}; {self._expected()}")
         for name in () if partial else self.names:
             if name not in given:
@@ -153,14 +80,127 @@ class Tensors:
             f"the model has {len(self.names)} {self.role}{'s' * (len(self.names) != 1)}: {listed}"
         )
 
-    def _dtype_advice(self, place: int) -> str:
-        if self.infos[place].quantization is not None:
-            return "it is quantised, so pass its integers or load with float_io=True"
-        return "convert it, or load with cast=True"
+
+class Inputs(Tensors):
+    """The rules for a model's inputs. ``adopt`` checks, and only ``conform`` copies."""
+
+    role = "input"
+
+    def __init__(self, infos: Sequence[TensorInfo], device: Device, cast: bool = False) -> None:
+        super().__init__(infos, device)
+        self.cast = cast
+
+    def adopt(self, values: Sequence[object]) -> list[Array]:
+        """Return the inputs as arrays, once their dtypes and shapes are known to be usable."""
+        arrays = list(map(self._adopt, values, self.infos, self.labels))
+        for what, info, array in zip(self.labels, self.infos, arrays, strict=True):
+            if not fits(array.shape, info.shape):
+                raise InputError(
+                    f"{what} has shape {array.shape}, but the model takes {info.shape}"
+                    + _shape_advice(array.shape, info.shape)
+                )
+        return arrays
+
+    def conform(self, arrays: Sequence[Array]) -> list[Array]:
+        """Return adopted inputs with the model's dtypes and, on the host, a clean layout."""
+        return list(map(_conformed, arrays, self.infos, self.labels))
+
+    def _adopt(self, value: object, info: TensorInfo, what: str) -> Array:
+        if self.cast and isinstance(value, list | tuple | int | float):
+            nested = self._checked_items(value, info, what, _DEEPEST_LIST)
+            try:
+                value = np.array(nested)
+            except ValueError as error:
+                raise InputError(f"{what} is not an array: {error}") from None
+        array = self.device.adopt(value, what)
+        if info.dtype is None:
+            try:
+                as_dtype(array.dtype)
+            except InputError as error:
+                raise InputError(f"{what}: {error}") from None
+        elif not _same_numbers(array.dtype, info.dtype):
+            if not self.cast:
+                raise InputError(
+                    f"{what} has dtype {array.dtype}, but the model takes {info.dtype}; "
+                    + _dtype_advice(info)
+                )
+            casting.check_castable(array.dtype, info, what)
+        return array
+
+    def _checked_items(self, value: object, info: TensorInfo, what: str, depth: int) -> object:
+        """Return nested lists, with each array in them held to the rules of a whole input."""
+        if isinstance(value, _NUMBERS):
+            return value
+        if not isinstance(value, Sequence) or isinstance(value, str | bytes | memoryview):
+            return np.asarray(_conformed(self._adopt(value, info, what), info, what))
+        if all(issubclass(kind, _NUMBERS) for kind in set(map(type, value))):
+            return value
+        if not depth:
+            raise InputError(f"{what} is not an array: its lists nest too deeply")
+        return [self._checked_items(item, info, what, depth - 1) for item in value]
+
+
+class Outputs(Tensors):
+    """The rules for a model's outputs, and for the arrays of ``out=``."""
+
+    role = "output"
+
+    def by_name(self, values: Sequence[Array]) -> dict[str, Any]:
+        """Return one value per tensor as a dict."""
+        names = self.names
+        if len(values) == 1 == len(names):
+            return {names[0]: values[0]}
+        if len(values) != len(names):
+            raise self.wrong_count(values)
+        return dict(zip(names, values))  # noqa: B905 (a keyword is slow)
+
+    def wrong_count(self, results: Sequence[Array]) -> ModelError:
+        """Return the error for a backend that gave too few results, or too many."""
+        return ModelError(f"the backend gave {len(results)} arrays, but {self._expected()}")
+
+    def adopt(self, place: int, value: object) -> Array:
+        """Return a view through which an ``out=`` array is filled."""
+        what, (dtype, shape) = self.labels[place], self.forms[place]
+        array = None
+        if type(value) is not ndarray:
+            array = self.device.adopt_device_array(value, what, writable=True)
+        if array is None:
+            array = as_writable_array(value, f"the array for {what}")
+        self.check(place, array, self.infos[place].shape if shape is None else shape, dtype)
+        return array
+
+    def check(
+        self, place: int, array: Array, shape: Shape | None, dtype: np.dtype[Any] | None
+    ) -> None:
+        """Refuse an ``out=`` array that cannot hold a result of ``shape`` and ``dtype``."""
+        if not fits(array.shape, shape) or (
+            dtype is not None and not _same_numbers(array.dtype, dtype)
+        ):
+            raise InputError(
+                f"the array for {self.labels[place]} is {array.dtype} of shape {array.shape}, "
+                f"but the result is {dtype} of shape {shape}"
+            )
+
+
+def _conformed(array: Array, info: TensorInfo, what: str) -> Array:
+    wanted = as_dtype(array.dtype) if info.dtype is None else info.dtype
+    if isinstance(array, DeviceArray):
+        if array.dtype == wanted:
+            return array
+        array = array.numpy()
+    if _same_numbers(array.dtype, wanted):
+        return cleaned(array, wanted)
+    return casting.cast(array, wanted, what)
 
 
 def _same_numbers(dtype: np.dtype[Any], wanted: np.dtype[Any]) -> bool:
     return dtype == wanted or (not dtype.isnative and dtype.newbyteorder() == wanted)
+
+
+def _dtype_advice(info: TensorInfo) -> str:
+    if info.quantization is not None:
+        return "it is quantised, so pass its integers or load with float_io=True"
+    return "convert it, or load with cast=True"
 
 
 def _shape_advice(shape: Shape, declared: Shape | None) -> str:

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from types import MethodType
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from numpy import ndarray
-
+from fdhw import catalog
 from fdhw.arrays import DeviceArray, Memory
-from fdhw.backends.arguments import Array, Tensors
+from fdhw.backends.arguments import Array, Inputs, Outputs
 from fdhw.backends.targets import Targets
-from fdhw.backends.timing import BenchmarkResult, measure
-from fdhw.cpu import CpuDevice
+from fdhw.backends.timing import BenchmarkResult, Step, Timer
 from fdhw.device import Device
 from fdhw.errors import InputError, ModelError
+from fdhw.forms import hold_if_alike
 from fdhw.host import HostArray
 from fdhw.info import ModelInfo, TensorInfo
 from fdhw.options import check_keywords, flag, integer
@@ -26,7 +27,12 @@ from fdhw.sources import Source
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-Step = Callable[[Sequence[Any], Sequence[Any]], Sequence[Array]]
+
+class DeclaredTensors(NamedTuple):
+    """The tensors that a backend's calls are held to."""
+
+    inputs: Inputs
+    outputs: Outputs
 
 
 class Backend(SerialResource, ABC):
@@ -38,26 +44,27 @@ class Backend(SerialResource, ABC):
     """
 
     name: ClassVar[str] = ""
+    may_write_over_inputs = False  # whether the hooks cope with an ``out`` that overlaps an input
 
-    _noun = "model"
-    _closes_first = True
-    _may_write_over_inputs = False  # whether the hooks cope with an ``out`` that overlaps an input
+    noun = "model"
+    closes_first = True
+    __collected = False
 
     def __init__(
         self,
         *,
         inputs: Sequence[TensorInfo],
         outputs: Sequence[TensorInfo],
-        device: Device | None = None,
+        device: Device | str | None = None,
         metadata: Mapping[str, Any] | None = None,
         cast: bool = False,
     ) -> None:
         self._cast = flag("cast", cast)
         self._metadata = dict(metadata or {})
-        with CpuDevice._lease(0) if device is None else device._lease(device) as self._device:
+        with catalog.acquire_device("cpu" if device is None else device) as self._device:
             self.declare(inputs, outputs)
             super().__init__(self._device)
-            self._device._tenants.append(None)
+            self._device.add_user()
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -79,7 +86,7 @@ class Backend(SerialResource, ABC):
         """What the model's file says of itself, such as class names."""
         return self._metadata
 
-    def infer(self, inputs: Any, *, out: Any = None) -> dict[str, HostArray]:
+    def infer(self, inputs: object, *, out: object = None) -> dict[str, HostArray]:
         """Run the model and return its outputs, which belong to the caller.
 
         ``inputs`` is a dict by name, a sequence in order, or one bare array. ``out`` takes the
@@ -87,32 +94,33 @@ class Backend(SerialResource, ABC):
         """
         return self._call(self.on_infer, inputs, out, False)
 
-    __call__ = infer
+    def __call__(self, inputs: object, *, out: object = None) -> dict[str, HostArray]:
+        """Do as ``infer``."""
+        return self.infer(inputs) if out is None else self.infer(inputs, out=out)
 
-    def enqueue(self, inputs: Any, *, out: Any = None) -> dict[str, DeviceArray]:
+    def enqueue(self, inputs: object, *, out: object = None) -> dict[str, DeviceArray]:
         """Start the model and return its outputs on the device, without waiting for them."""
         return self._call(self.on_enqueue, inputs, out, True)
 
     def synchronize(self) -> None:
         """Wait for everything that ``enqueue`` started."""
-        with self._exclusive():
+        with self.exclusively():
             self.on_synchronize()
 
     def benchmark(
-        self, inputs: Any, *, warmup: int = 50, repeats: int = 100, include_transfers: bool = False
+        self,
+        inputs: object,
+        *,
+        warmup: int = 50,
+        repeats: int = 100,
+        include_transfers: bool = False,
     ) -> BenchmarkResult:
         """Time the model: on data that is already on the device, or from numpy to numpy."""
-        warmup, repeats = integer("warmup", warmup), integer("repeats", repeats, 1)
+        timer = Timer(integer("warmup", warmup), integer("repeats", repeats, 1))
         if flag("include_transfers", include_transfers):
-            return measure(lambda: self.infer(inputs), warmup, repeats)
-        held: list[Memory] = []
-        with self._exclusive():
-            try:
-                with self._resident(self._admit_inputs(inputs, held)) as step:
-                    return measure(step, warmup, repeats)
-            finally:
-                for memory in held:
-                    memory._drop()
+            return timer.measure(lambda: self.infer(inputs))
+        with self.admitted(inputs) as arrays:
+            return self.on_benchmark(arrays, timer)
 
     def clone(self, **options: Any) -> Self:
         """Return a backend for the same model that runs in parallel with this one.
@@ -121,7 +129,7 @@ class Backend(SerialResource, ABC):
         """
         options = {name: value for name, value in options.items() if value is not None}
         check_keywords(self.on_clone, options, f"cloning a {type(self).__name__}")
-        with self._exclusive():
+        with self.exclusively():
             return self.on_clone(**options)
 
     # Hooks.
@@ -136,13 +144,13 @@ class Backend(SerialResource, ABC):
         """Answer ``fdhw.inspect``, without running any code from the file."""
         raise ModelError(f"{cls.__name__} cannot describe {source} without loading it")
 
-    def declare(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
-        """Replace ``inputs`` and ``outputs``, for a subclass that learns them as it runs."""
-        self._inputs = Tensors("input", inputs, self._device)
-        self._outputs = Tensors("output", outputs, self._device)
-        self._no_targets: Sequence[Array | None] = (None,) * len(outputs)
-        self._result_shapes: Sequence[Shape | None] = (None,) * len(outputs)
-        self._shapes: list[Shape] | None = None
+    def on_bind(self, inputs: object) -> object:
+        """See a call's inputs as they were passed, and return those that are to be checked.
+
+        A backend may flatten nested arguments here, or learn its tensors and ``declare`` them.
+        Given its own result, it must change nothing more.
+        """
+        return inputs
 
     def on_shapes(self, shapes: Sequence[Shape]) -> Sequence[Shape | None] | None:
         """Get ready for new input shapes, which fit ``inputs``, or raise ``InputError``.
@@ -153,7 +161,7 @@ class Backend(SerialResource, ABC):
         return None
 
     @abstractmethod
-    def on_infer(self, inputs: Sequence[Any], out: Sequence[Any]) -> Sequence[Array]:
+    def on_infer(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
         """Run, wait, and return one array per output.
 
         Each input has the declared dtype and must not be changed. It is a contiguous, aligned,
@@ -164,13 +172,17 @@ class Backend(SerialResource, ABC):
         it: any other result must be a numpy array that nothing else refers to, and is copied there.
         """
 
-    def on_enqueue(self, inputs: Sequence[Any], out: Sequence[Any]) -> Sequence[Array]:
+    def on_enqueue(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
         """Like ``on_infer``, but return device arrays without waiting. A CPU needs no override."""
         return self.on_infer(inputs, out)
 
     def on_synchronize(self) -> None:
         """Wait for what ``on_enqueue`` started."""
         self._device.synchronize()
+
+    def on_benchmark(self, inputs: Sequence[Array], timer: Timer) -> BenchmarkResult:
+        """Have ``timer`` measure the part of a call that the device does."""
+        return timer.measure_on_device(self, inputs, self.on_enqueue)
 
     def on_clone(self) -> Self:
         """Return a new backend for this model. Keyword arguments are ``clone``'s options."""
@@ -179,119 +191,117 @@ class Backend(SerialResource, ABC):
     def on_close(self) -> None:
         """Free what the constructor opened. The device may already refuse new work."""
 
+    # What hooks may call.
+
+    @property
+    def declared_tensors(self) -> DeclaredTensors:
+        """What calls are held to, even where a subclass shows other ``inputs`` or ``outputs``."""
+        return DeclaredTensors(self._inputs, self._outputs)
+
+    def declare(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+        """Replace ``inputs`` and ``outputs``, for a subclass that learns them as it runs."""
+        self._shapes: list[Shape] | None = None
+        self._inputs = Inputs(inputs, self._device, self._cast)
+        self._outputs = Outputs(outputs, self._device)
+        self._no_targets: Sequence[None] = (None,) * len(outputs)
+
+    def blank_clone(self) -> Self:
+        """Return an object of this class that shares this one's attributes, for ``on_clone``.
+
+        It is closed until ``Backend.__init__`` has run on it.
+        """
+        twin = object.__new__(type(self))
+        for name, value in vars(self).items():
+            if isinstance(value, MethodType) and value.__self__ is self:
+                value = MethodType(value.__func__, twin)
+            is_cached = isinstance(getattr(type(self), name, None), cached_property)
+            if name != "closed" and not is_cached:
+                object.__setattr__(twin, name, value)
+        return twin
+
+    @contextmanager
+    def admitted(self, inputs: object) -> Iterator[list[Array]]:
+        """Give a call's inputs as ``on_infer`` would get them, and keep other calls out."""
+        held: list[Memory] = []
+        with self.exclusively():
+            try:
+                yield self._admit(inputs, held)
+            finally:
+                for memory in held:
+                    memory.drop()
+
     # The machinery. ``_call`` is the hot path, and is written for the interpreter's speed.
 
-    def _call(self, run: Step, inputs: Any, out: Any, on_device: bool) -> dict[str, Any]:
-        if self._closed:  # a forked child may have inherited the lock while it was taken
-            raise self._closed_error()
-        held: list[Any] = []
-        with self._lock:
-            if self._closed:
-                raise self._closed_error()
-            self._holds.append(None)  # a signal handler may close the model under the call
+    def _call(self, run: Step, inputs: object, out: object, on_device: bool) -> dict[str, Any]:
+        if self.closed:  # a forked child may have inherited the lock while it was taken
+            raise self.closed_error()
+        held: list[Memory] = []
+        with self.call_lock:
+            if self.closed:
+                raise self.closed_error()
+            self.holds.append(None)  # a signal handler may close the model under the call
             try:
-                arrays = self._admit_inputs(inputs, held)
-                if out is not None:
-                    results = self._run_into(run, arrays, out, on_device, held)
-                elif on_device:
-                    results = list(map(self._keep_on_device, run(arrays, self._no_targets)))
-                else:
+                arrays = self._admit(inputs, held)
+                if out is None:
                     results = run(arrays, self._no_targets)
+                    if on_device:
+                        results = list(map(self._keep_on_device, results))
+                else:
+                    spared = () if self.may_write_over_inputs else arrays
+                    targets = Targets(self._outputs, out, spared, on_device, held)
+                    results = targets.fill(run(arrays, targets.direct))
+                    if on_device and results is not targets.given:
+                        results = list(map(self._keep_on_device, results, targets.given))
                 return self._outputs.by_name(results)
             finally:
                 for memory in held:
-                    memory._drop()
-                if self._closed:
-                    self._drop()
+                    memory.drop()
+                if self.closed:
+                    self.drop()
                 else:
-                    self._holds.pop()
+                    self.holds.pop()
 
-    def _admit_inputs(self, given: Any, held: list[Memory]) -> list[Any]:
+    def _admit(self, given: object, held: list[Memory]) -> list[Array]:
+        given = self.on_bind(given)
         tensors = self._inputs
         arrays = tensors.in_order(given)
-        shapes = []
-        unready: tuple[int, ...] = ()
-        place = 0
+        # Arrays like the last call's would pass every check again, and need no preparation.
+        if arrays and hold_if_alike(arrays, tensors.forms, self._device, held):
+            return arrays
+        arrays = tensors.adopt(arrays)
         for array in arrays:
-            if not tensors.is_ready(place, array):
-                array = arrays[place] = tensors.adopt_input(place, array, self._cast)
-                unready += (place,)
-            if type(array) is not ndarray:
-                array._memory._hold()
-                held.append(array._memory)
-            shapes.append(array.shape)
-            place += 1  # noqa: SIM113 (enumerate costs more than the rest of the loop)
-        if shapes != self._shapes:
-            self._change_shapes(shapes)
-        for place in unready:  # copies come last, so that a bad shape is refused quickly
-            arrays[place] = tensors.conform_input(place, arrays[place])
-        return arrays
+            if isinstance(array, DeviceArray):
+                array.memory.hold()
+                held.append(array.memory)
+        if (shapes := [array.shape for array in arrays]) != self._shapes:
+            self._shapes = None
+            tensors.expect(None)
+            result_shapes = self.on_shapes(shapes)
+            self._outputs.expect(result_shapes)
+            self._inputs.expect(shapes)
+            self._shapes = shapes
+        return tensors.conform(arrays)  # copies come last, so that a bad shape is refused quickly
 
-    def _change_shapes(self, shapes: list[Shape]) -> None:
-        self._inputs.check_input_shapes(shapes)
-        self._shapes = None
-        self._result_shapes = self.on_shapes(shapes) or (None,) * len(self.outputs)
-        self._shapes = shapes
-
-    def _run_into(
-        self, run: Step, arrays: list[Any], out: Any, on_device: bool, held: list[Memory]
-    ) -> Sequence[Any]:
-        targets = Targets(self._outputs, out, self._result_shapes, on_device, held)
-        if not self._may_write_over_inputs:
-            targets.spare(arrays)
-        results = targets.fill(run(arrays, targets.direct))
-        if on_device:
-            for place, result in enumerate(results):
-                if not targets.covers(place):
-                    results[place] = self._keep_on_device(result)
-        return results
-
-    def _keep_on_device(self, result: Array) -> DeviceArray:
-        if not isinstance(result, DeviceArray):
-            device = self._device
-            result = (
-                device._take(result) if isinstance(device, CpuDevice) else device.upload(result)
-            )
-        self._own(result._memory)
+    def _keep_on_device(self, result: Array, given: object = None) -> Array:
+        if given is None:
+            if not isinstance(result, DeviceArray):
+                result = self._device.take(result)
+            self.own(result.memory)
         return result
 
-    def _device_step(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Step]:
-        """Return what ``benchmark`` uploads, and the part of a call that the device does."""
-        return inputs, self.on_enqueue
-
-    @contextmanager
-    def _resident(self, inputs: Sequence[Any]) -> Iterator[Callable[[], object]]:
-        """Put ``inputs`` on the device, and give a function that runs on them and waits."""
-        inputs, start = self._device_step(inputs)
-        with ExitStack() as uploads:
-            if self._device.kind != "cpu":
-                inputs = [uploads.enter_context(self._device.upload(array)) for array in inputs]
-
-            def step() -> object:
-                results = start(inputs, self._no_targets)
-                self.on_synchronize()
-                return results
-
-            self._device.synchronize()
-            yield step
-
-    def _release(self) -> None:
+    def on_release(self) -> None:
         try:
             self.on_close()
         finally:
-            self._device._vacate()
+            self._device.remove_user(collected=self.__collected)
 
     def __del__(self) -> None:
-        if not self._closed:
-            # Nobody asked to close the device, whose other arrays may still be in use.
-            device = self._device
-            device._tenants.append(None)
-            super().__del__()
-            device._tenants.pop()
+        self.__collected = True
+        super().__del__()
 
     def __repr__(self) -> str:
         if not hasattr(self, "_outputs"):
             return super().__repr__()
         takes, gives = ", ".join(self._inputs.names), ", ".join(self._outputs.names)
-        state = ", closed" if self._closed else ""
+        state = ", closed" if self.closed else ""
         return f"<{type(self).__name__} ({takes}) -> ({gives}) on {self._device}{state}>"

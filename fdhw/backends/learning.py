@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
-from fdhw.backends.arguments import Array, Tensors
+from fdhw.backends.arguments import Array, Inputs
 from fdhw.backends.base import Backend
 from fdhw.info import TensorInfo
 
@@ -15,10 +14,10 @@ _NOT_ARRAYS = Mapping, list, tuple, *_CONSTANTS
 
 def may_learn(model: Backend) -> bool:
     """Tell whether ``model`` can take a call that does not match the inputs that it declares."""
-    return type(model)._admit_inputs is not Backend._admit_inputs
+    return type(model).on_bind is not Backend.on_bind
 
 
-def is_flat(given: Any) -> bool:
+def is_flat(given: object) -> bool:
     """Tell whether a call has arrays alone: no nesting, Python number, string or ``None``."""
     if isinstance(given, Mapping):
         given = given.values()
@@ -27,10 +26,10 @@ def is_flat(given: Any) -> bool:
     return not any(isinstance(value, _NOT_ARRAYS) for value in given)
 
 
-def map_arrays(model: Backend, given: Any, change: Callable[[Array], Any]) -> Any:
+def map_arrays(model: Backend, given: object, change: Callable[[Array], object]) -> object:
     """Return a call's inputs in the form that they came in, with ``change`` made to each array."""
 
-    def visit(value: Any, name: object) -> Any:
+    def visit(value: object, name: object) -> object:
         if isinstance(value, Mapping):
             return {key: visit(item, key) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -38,7 +37,6 @@ def map_arrays(model: Backend, given: Any, change: Callable[[Array], Any]) -> An
             return items if isinstance(value, list) else tuple(items)
         if isinstance(value, _CONSTANTS):
             return value
-        tensors = Tensors("input", [TensorInfo(str(name))], model.device)
-        return change(tensors.adopt_input(0, value, cast=False))
+        return change(*Inputs([TensorInfo(str(name))], model.device).adopt([value]))
 
     return visit(given, 0)

@@ -39,14 +39,14 @@ class Pool(Resource):
     ``copy_inputs=False`` saves that, for a caller who leaves them alone until they have run.
     """
 
-    _noun = "pool"
-    _closes_first = True
+    noun = "pool"
+    closes_first = True
 
     def __init__(
         self,
         source: object,
         *,
-        devices: Iterable[Any],
+        devices: Iterable[object],
         per_device: int = 1,
         queue_size: int | None = None,
         copy_inputs: bool = True,
@@ -99,29 +99,29 @@ class Pool(Resource):
         """What the model's file says of itself."""
         return self._models[0].metadata
 
-    def submit(self, inputs: Any) -> Future[Results]:
+    def submit(self, inputs: object) -> Future[Results]:
         """Queue one ``infer``, waiting while the queue is full. Its errors go to its future."""
-        self._check_open()
+        self.check_open()
         future: Future[Results] = Future()
         try:
             arrays = self._snapshot(inputs)
         except Exception as error:
-            self._check_open()
+            self.check_open()
             future.set_exception(error)
             return future
         # A callback runs on a worker, which must not wait for room that only it can make.
         self._queue.put(future, arrays, wait=not self._on_worker())
-        if self._closed and future.cancel():  # it came after the workers' signal to stop
+        if self.closed and future.cancel():  # it came after the workers' signal to stop
             self._queue.wake_submitter()
-            raise self._closed_error()
+            raise self.closed_error()
         return future
 
-    def map(self, batches: Iterable[Any]) -> Iterator[Results]:
+    def map(self, batches: Iterable[object]) -> Iterator[Results]:
         """Give each batch's results in order, reading only a bounded number of batches ahead.
 
         A batch that fails raises in its turn. That, or stopping early, cancels those after it.
         """
-        self._check_open()
+        self.check_open()
         if isinstance(batches, Mapping) or not isinstance(batches, Iterable):
             raise InputError(f"map takes an iterable of batches, not a {type(batches).__name__}")
         return self._map(iter(batches))
@@ -132,7 +132,7 @@ class Pool(Resource):
         With ``cancel``, or on Ctrl-C, only calls that have begun are finished.
         """
         cancel = flag("cancel", cancel)
-        if self._forked:
+        if self.forked:
             return
         super().close()
         try:
@@ -147,38 +147,36 @@ class Pool(Resource):
         with suppress(IndexError):
             raise self._queue.failures.popleft()
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(self, *exception: object) -> None:
         self.close(cancel=_is_interruption(exception[1]))
 
     def __repr__(self) -> str:
         devices = ", ".join(str(model.device) for model in getattr(self, "_models", ()))
-        return f"<Pool on {devices}{', closed' if self._closed else ''}>"
+        return f"<Pool on {devices}{', closed' if self.closed else ''}>"
 
-    def _snapshot(self, inputs: Any) -> Any:
+    def _snapshot(self, inputs: object) -> object:
         """Check ``inputs``, and return arrays that the caller's next steps cannot change."""
         model = self._models[0]
         if may_learn(model) and not is_flat(inputs):
             return map_arrays(model, inputs, self._keep)
-        tensors = model._inputs
+        tensors = model.declared_tensors.inputs
         try:
             values = tensors.in_order(inputs)
         except InputError:
             if not may_learn(model):
                 raise
             return map_arrays(model, inputs, self._keep)
-        arrays = [tensors.adopt_input(*each, model._cast) for each in enumerate(values)]
-        tensors.check_input_shapes([array.shape for array in arrays])  # before any copy
-        kept = [self._keep(array) for array in arrays]
+        kept = [self._keep(array) for array in tensors.adopt(values)]
         return dict(zip(tensors.names, kept, strict=True)) if isinstance(inputs, Mapping) else kept
 
     def _keep(self, array: Array) -> Array:
         if not isinstance(array, DeviceArray):
             return array.copy() if self._copy_inputs else array
         for model in self._firsts:  # any worker may get it
-            model.device._adopt(array, "an input of the pool")
+            model.device.adopt(array, "an input of the pool")
         return array
 
-    def _map(self, batches: Iterator[Any]) -> Iterator[Results]:
+    def _map(self, batches: Iterator[object]) -> Iterator[Results]:
         pending: deque[Future[Results]] = deque()
 
         def oldest() -> Results:
@@ -208,7 +206,7 @@ class Pool(Resource):
             for done in self._threads.values():
                 while not done.wait(0.02):  # again and again: a child may be just starting
                     for model in self._queue.busy.copy():
-                        model._interrupt()  # type: ignore[attr-defined]
+                        model.interrupt()  # type: ignore[attr-defined]
 
     def _join(self) -> None:
         if not self._on_worker():
@@ -219,13 +217,13 @@ class Pool(Resource):
     def _on_worker(self) -> bool:
         return threading.current_thread() in self._threads
 
-    def _release(self) -> None:
+    def on_release(self) -> None:
         self._queue.stop(len(self._threads))
 
-    def _close_unattended(self) -> None:
+    def close_unattended(self) -> None:
         if _is_interruption(getattr(sys, "last_value", None)) and not hasattr(sys, "ps1"):
             self._cancel()  # Ctrl-C is ending the program
-        super()._close_unattended()
+        super().close_unattended()
 
 
 class _Queue:
@@ -237,12 +235,12 @@ class _Queue:
     def __init__(self, size: int) -> None:
         self.failures: deque[Exception] = deque()
         self.busy: set[Backend] = set()
-        self._jobs: SimpleQueue[tuple[Future[Results], Any, bool] | None] = SimpleQueue()
+        self._jobs: SimpleQueue[tuple[Future[Results], object, bool] | None] = SimpleQueue()
         self._room: SimpleQueue[None] = SimpleQueue()
         for _ in range(size):
             self._room.put(None)
 
-    def put(self, future: Future[Results], inputs: Any, *, wait: bool) -> None:
+    def put(self, future: Future[Results], inputs: object, *, wait: bool) -> None:
         if wait:
             self._room.get()
         self._jobs.put((future, inputs, wait))
@@ -283,7 +281,7 @@ class _Queue:
             self._room.put(None)
         return future.set_running_or_notify_cancel()
 
-    def _run(self, model: Backend, future: Future[Results], inputs: Any) -> None:
+    def _run(self, model: Backend, future: Future[Results], inputs: object) -> None:
         self.busy.add(model)
         try:
             results = model.infer(inputs)
@@ -295,7 +293,7 @@ class _Queue:
             future.set_result(results)
 
 
-def _device_options(devices: Any) -> list[dict[str, Any]]:
+def _device_options(devices: object) -> list[dict[str, Any]]:
     if isinstance(devices, str | bytes) or not isinstance(devices, Iterable):
         raise InputError(f"devices must be a list, such as [0, 1] or range(4), not {devices!r}")
     names = [

@@ -2,28 +2,17 @@
 
 from __future__ import annotations
 
-import importlib
 import logging
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from fdhw import catalog
 from fdhw.backends.base import Backend
-from fdhw.errors import InputError, ModelError, UnavailableError
+from fdhw.errors import InputError, ModelError
 from fdhw.info import ModelInfo
 from fdhw.options import check_keywords, flag
 from fdhw.sources import Source
 
-if TYPE_CHECKING:
-    from importlib.metadata import EntryPoint
-
 logger = logging.getLogger("fdhw")
-
-# In the order that they are asked about a model: those with the surest signatures come first.
-BUILT_IN = {
-    "sophgo": "SophgoBackend",
-    "poros": "PorosBackend",
-    "paddle_mobile": "PaddleMobileBackend",
-    "tensorrt": "TensorRTBackend",
-}
 
 
 def load(
@@ -64,31 +53,15 @@ def inspect(source: object) -> ModelInfo:
 
 def backend_named(name: str) -> type[Backend]:
     """Return a built-in backend, or one from the ``fdhw.backends`` entry-point group."""
-    if isinstance(name, str) and name in BUILT_IN:
-        built_in: type[Backend] = getattr(
-            importlib.import_module(f"fdhw.backends.{name}"), BUILT_IN[name]
-        )
-        return built_in
-    plugins = _plugins()
-    if not isinstance(name, str) or name not in plugins:
-        raise InputError(
-            f"there is no backend {name!r}; there are {', '.join([*BUILT_IN, *plugins])}"
-        )
-    try:
-        found = plugins[name].load()
-    except Exception as error:  # another package's import can raise anything
-        raise UnavailableError(f"the backend {name!r} does not import: {error}") from error
-    if not (isinstance(found, type) and issubclass(found, Backend)):
-        raise UnavailableError(f"the backend {name!r} is {found!r}, not a subclass of fdhw.Backend")
-    return found
+    return catalog.find("backend", name, Backend)  # type: ignore[type-abstract]
 
 
 def backend_for(source: Source) -> type[Backend]:
     """Return the first backend that recognises ``source``."""
-    for name in BUILT_IN:
+    for name in catalog.BACKENDS:
         if (backend := backend_named(name)).recognizes(source):
             return backend
-    for name in _plugins():
+    for name in catalog.plugins("backend"):
         try:
             if (backend := backend_named(name)).recognizes(source):
                 return backend
@@ -103,11 +76,5 @@ def backend_for(source: Source) -> type[Backend]:
         raise ModelError(f"{source} is empty")
     raise ModelError(
         f"{source} is damaged, or in none of the formats that fdhw reads "
-        "(bmodel, ONNX, TensorRT engine, TorchScript, .pt2, .poros, Paddle Fluid)"
+        f"({', '.join(filter(None, (each.formats for each in catalog.BACKENDS.values())))})"
     )
-
-
-def _plugins() -> dict[str, EntryPoint]:
-    from importlib.metadata import entry_points
-
-    return {entry.name: entry for entry in entry_points(group="fdhw.backends")}

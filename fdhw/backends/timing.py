@@ -3,10 +3,20 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
+
+from fdhw.backends.arguments import Array
+from fdhw.device import Device
+
+if TYPE_CHECKING:
+    from fdhw.backends.base import Backend
+
+Step = Callable[[Sequence[Array], Sequence[Array | None]], Sequence[Array]]
 
 
 @dataclass(frozen=True)
@@ -21,14 +31,47 @@ class BenchmarkResult:
     min: float
 
 
-def measure(step: Callable[[], object], warmup: int, repeats: int) -> BenchmarkResult:
-    """Call ``step`` ``warmup`` times, then time ``repeats`` more calls."""
-    for _ in range(warmup):
-        step()
-    samples = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        step()
-        samples.append(time.perf_counter() - start)
-    median, p90, p99 = np.percentile(samples, [50, 90, 99]).tolist()
-    return BenchmarkResult(tuple(samples), sum(samples) / repeats, median, p90, p99, min(samples))
+@dataclass(frozen=True)
+class Timer:
+    """Makes ``warmup`` runs, then times ``repeats`` more. ``progress`` is called between runs."""
+
+    warmup: int
+    repeats: int
+    progress: Callable[[], None] = lambda: None
+
+    def measure(self, run: Callable[[], object]) -> BenchmarkResult:
+        """Time ``run``, which must wait for the device."""
+        samples = []
+        for _ in range(self.warmup + self.repeats):
+            start = time.perf_counter()
+            run()
+            samples.append(time.perf_counter() - start)
+            self.progress()
+        del samples[: self.warmup]
+        median, p90, p99 = np.percentile(samples, [50, 90, 99]).tolist()
+        mean = sum(samples) / self.repeats
+        return BenchmarkResult(tuple(samples), mean, median, p90, p99, min(samples))
+
+    def measure_on_device(
+        self, model: Backend, inputs: Sequence[Array], start: Step
+    ) -> BenchmarkResult:
+        """Time ``start``, which is like ``on_enqueue``, on inputs that are uploaded once."""
+        no_targets = (None,) * len(model.declared_tensors.outputs.infos)
+        with resident(model.device, inputs) as arrays:
+
+            def run() -> object:
+                results = start(arrays, no_targets)
+                model.on_synchronize()
+                return results
+
+            return self.measure(run)
+
+
+@contextmanager
+def resident(device: Device, arrays: Sequence[Array]) -> Iterator[Sequence[Array]]:
+    """Give copies of ``arrays`` on ``device``, which is then idle."""
+    with ExitStack() as uploads:
+        if device.kind != "cpu":
+            arrays = [uploads.enter_context(device.upload(array)) for array in arrays]
+        device.synchronize()
+        yield arrays

@@ -16,9 +16,10 @@ import click
 import fdhw
 from fdhw.cli.command import Command, Report
 from fdhw.cli.flags import in_flag_words
-from fdhw.cli.probes import PROBES, Finding
+from fdhw.cli.probes import probes
 from fdhw.cli.text import table
 from fdhw.files import cache_dir
+from fdhw.probing import Finding
 
 _PATIENCE = 60  # seconds
 # The child must import what this process would, and nothing from the current folder.
@@ -32,7 +33,8 @@ def doctor() -> Report:
     For each, this shows where it is and its version, or how to get it.
     """
     with ThreadPoolExecutor(4) as threads:
-        findings = list(threads.map(_examine, PROBES))
+        names = list(probes())
+        findings = dict(zip(names, threads.map(_examine, names), strict=True))
     machine = {
         "fdhw": fdhw.__version__,
         "python": platform.python_version(),
@@ -45,12 +47,13 @@ def doctor() -> Report:
         f"Caches in {machine['cache']}",
         "",
     ]
-    headings = table((each.status, each.name, each.version or "") for each in findings)
+    headings = table((each.status, name, each.version or "") for name, each in findings.items())
     wrapper = textwrap.TextWrapper(90, break_long_words=False, break_on_hyphens=False)
-    for heading, finding in zip(headings, findings, strict=True):
+    for heading, finding in zip(headings, findings.values(), strict=True):
         details = wrapper.wrap(in_flag_words(finding.detail or ""))
         lines += [heading, *(" " * 9 + line for line in (finding.path, *details) if line)]
-    return Report(machine | {"libraries": findings}, lines)
+    libraries = [{"name": name, **vars(finding)} for name, finding in findings.items()]
+    return Report(machine | {"libraries": libraries}, lines)
 
 
 def _examine(name: str) -> Finding:
@@ -61,11 +64,11 @@ def _examine(name: str) -> Finding:
             command, capture_output=True, text=True, errors="replace", timeout=_PATIENCE
         )
     except subprocess.TimeoutExpired:
-        return Finding(name, "broken", detail=f"It did not load within {_PATIENCE} seconds.")
+        return Finding("broken", detail=f"It did not load within {_PATIENCE} seconds.")
     try:
         return Finding(**json.loads(child.stdout))
     except ValueError:
         status = child.returncode
         how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         last_words = child.stderr.strip().rpartition("\n")[2]
-        return Finding(name, "broken", detail=f"Loading it ended the process ({how}). {last_words}")
+        return Finding("broken", detail=f"Loading it ended the process ({how}). {last_words}")

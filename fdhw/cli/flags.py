@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import ast
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import click
 
-from fdhw.shapes import Shape
+from fdhw import catalog, parsing
+from fdhw.backends.registry import backend_named
+from fdhw.options import Option, Options
 
 AnyCommand = TypeVar("AnyCommand", bound=click.Command)
-
-_UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30}
 
 
 class Flag(click.Option):
@@ -54,64 +53,6 @@ class Flag(click.Option):
             raise click.ClickException(problem) from None
 
 
-def _whole_number(text: str) -> int:
-    if not re.fullmatch(r"-?[0-9]+", text.strip()):
-        raise ValueError(f"{text!r} is not a whole number")
-    return int(text)
-
-
-def _whole_numbers(text: str) -> tuple[int, ...]:
-    return tuple(map(_whole_number, text.split(",")))
-
-
-def _device(text: str) -> int | str:
-    return int(text) if re.fullmatch(r"-?[0-9]+", text) else text
-
-
-def _byte_size(text: str) -> int:
-    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?(?:([KMG])I?)?B?", text.upper())
-    if not match:
-        raise ValueError(f"{text!r} is not a size such as 512M or 2G")
-    return int(float(match[1]) * _UNITS[match[2] or ""])
-
-
-def _shape(text: str) -> Shape:
-    if not re.fullmatch(r"([0-9]+([x,][0-9]+)*)?", text):
-        raise ValueError(f"{text!r} is not a shape such as 1x3x224x224")
-    return tuple(map(int, re.findall("[0-9]+", text)))
-
-
-def _shape_range(text: str) -> tuple[Shape, ...]:
-    shapes = tuple(map(_shape, text.split(":")))
-    if len(shapes) not in (1, 3):
-        raise ValueError(f"{text!r} has {len(shapes)} shapes, not 1 or 3")
-    return shapes * 3 if len(shapes) == 1 else shapes
-
-
-def _literal(text: str) -> object:
-    try:
-        return ast.literal_eval(text)
-    except (ValueError, SyntaxError, TypeError):
-        return text
-
-
-def _by_name(
-    parse: Callable[[str], object], split: Callable[[str, str], tuple[str, str, str]]
-) -> Callable[[Iterable[str]], dict[str, object]]:
-    def parse_all(texts: Iterable[str]) -> dict[str, object]:
-        values = {}
-        for text in texts:
-            name, equals, value = split(text, "=")
-            if not (name and equals):
-                raise ValueError(f"{text!r} has no name")
-            if name in values:
-                raise ValueError(f"{name!r} is given twice")
-            values[name] = parse(value)
-        return values
-
-    return parse_all
-
-
 _ANY, _SOPHGO, _TENSORRT = "Any backend", "Sophgo", "TensorRT"
 _POROS, _PADDLE = "Poros (also --fp16, --tf32, --workspace)", "paddle-mobile (also --library)"
 
@@ -120,13 +61,19 @@ INPUT_SHAPE = Flag(
     "--input-shape input_shapes",
     "The shape of a made-up or raw input, such as image=8x3x224x224. Repeatable.",
     "NAME=SHAPE",
-    _by_name(_shape, str.rpartition),
+    parsing.by_name(parsing.shape, str.rpartition),
     multiple=True,
 )
 
 _FLAGS = (
     Flag(_ANY, "--backend", "Use this backend, whatever the file looks like.", "NAME"),
-    Flag(_ANY, "--device", "A device's index, or a name such as cpu or opencl.", "DEVICE", _device),
+    Flag(
+        _ANY,
+        "--device",
+        "A device's index, or a name such as cpu or opencl.",
+        "DEVICE",
+        parsing.device,
+    ),
     Flag(_ANY, "--isolate", "Run in a child process, so that a crash becomes an error."),
     Flag(_ANY, "--timeout", "With --isolate, give up on a call after this long.", "SECONDS", float),
     Flag(
@@ -134,14 +81,14 @@ _FLAGS = (
         "--option extra",
         "An option that has no flag, such as a plugin's. Repeatable.",
         "NAME=VALUE",
-        _by_name(_literal, str.partition),
+        parsing.by_name(parsing.literal, str.partition),
         multiple=True,
     ),
     Flag(_SOPHGO, "--simulator", "Run on Sophgo's simulator, which is installed on first use."),
     Flag(_SOPHGO, "--network", "Which of the file's networks to run. Default: the first.", "NAME"),
     Flag(_SOPHGO, "--any-batch", "Split and pad any batch over the compiled stages."),
     Flag(_SOPHGO, "--float-io", "Take and give float32 for quantised and 16-bit tensors."),
-    Flag(_SOPHGO, "--cores", "The cores to run on, such as 0,1.", "LIST", _whole_numbers),
+    Flag(_SOPHGO, "--cores", "The cores to run on, such as 0,1.", "LIST", parsing.whole_numbers),
     Flag(_SOPHGO, "--share-memory", "Let the file's networks share their scratch memory."),
     Flag(_SOPHGO, "--library", "Where the vendor's library is.", "PATH"),
     Flag(
@@ -149,12 +96,18 @@ _FLAGS = (
         "--shape shapes",
         "An input's range, such as x=1x3x8x8:4x3x8x8:16x3x8x8, or its one shape. Repeatable.",
         "NAME=MIN:OPT:MAX",
-        _by_name(_shape_range, str.rpartition),
+        parsing.by_name(parsing.shape_range, str.rpartition),
         multiple=True,
     ),
     Flag(_TENSORRT, "--fp16", "Compute in half precision."),
     Flag(_TENSORRT, "--tf32/--no-tf32", "Allow or forbid TF32 arithmetic."),
-    Flag(_TENSORRT, "--workspace", "The builder's memory limit, such as 2G.", "SIZE", _byte_size),
+    Flag(
+        _TENSORRT,
+        "--workspace",
+        "The builder's memory limit, such as 2G.",
+        "SIZE",
+        parsing.byte_size,
+    ),
     Flag(
         _TENSORRT,
         "--plugin plugins",
@@ -182,18 +135,42 @@ _FLAGS = (
         "--unconst-ops-threshold",
         "Leave a graph of at most this many operators in torch.",
         "N",
-        _whole_number,
+        parsing.whole_number,
     ),
     Flag(_PADDLE, "--params", "The parameter file, if it is not beside the model.", "FILE"),
-    Flag(_PADDLE, "--threads", "How many CPU threads to use.", "N", _whole_number),
+    Flag(_PADDLE, "--threads", "How many CPU threads to use.", "N", parsing.whole_number),
     Flag(_PADDLE, "--cl-path", "The folder of the OpenCL kernels.", "FOLDER"),
     Flag(_PADDLE, "--optimize/--no-optimize", "Let the library fuse operators."),
     Flag(_PADDLE, "--quantification", "The parameters are stored quantised."),
-    Flag(_PADDLE, "--batch-size", "The batch size to load for.", "N", _whole_number),
+    Flag(_PADDLE, "--batch-size", "The batch size to load for.", "N", parsing.whole_number),
     Flag(_PADDLE, "--lod-mode/--no-lod-mode", "Work out shapes again for each input."),
 )
 
-FLAGS: Mapping[str, Flag] = {str(flag.name): flag for flag in _FLAGS}
+
+def _declared_flags() -> Iterator[Flag]:
+    """Give a flag for each option of the built-in backends, under the names of all that have it."""
+    owners: dict[str, list[str]] = {}
+    options: dict[str, Option] = {}
+    for name, entry in catalog.BACKENDS.items():
+        kind = getattr(backend_named(name).__init__, "options", Options)
+        for keyword, option in kind.declared().items():
+            owners.setdefault(keyword, []).append(entry.title)
+            if option.help is not None:
+                options.setdefault(keyword, option)
+    for keyword in sorted(options, key=lambda keyword: len(owners[keyword]) > 1):
+        option = options[keyword]
+        names = f"{option.spelling or '--' + keyword.replace('_', '-')} {keyword}"
+        yield Flag(
+            " and ".join(owners[keyword]),
+            names,
+            str(option.help),
+            option.metavar,
+            option.parse,
+            multiple=option.repeats,
+        )
+
+
+FLAGS: Mapping[str, Flag] = {str(flag.name): flag for flag in (*_FLAGS, *_declared_flags())}
 
 
 def with_flags(*keywords: str) -> Callable[[AnyCommand], AnyCommand]:

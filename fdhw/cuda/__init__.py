@@ -1,6 +1,6 @@
 """Drive NVIDIA GPUs through libcudart 12 or 13.
 
-For a backend, with ``device`` from ``Device._lease(choice)``:
+For a backend, with ``device`` from ``Device.acquire(choice)``:
 
 * **Current device.** ``with device.current():`` around another library's calls. It restores the
   caller's device, and costs one native call per thread where only one GPU is visible. Use
@@ -12,7 +12,7 @@ For a backend, with ``device`` from ``Device._lease(choice)``:
   or between ``stream._before(inputs, results)`` and ``stream._after(inputs, results)``, which
   check nothing. Then ``numpy()``, exports, other streams and reuse after a free are all ordered.
 * **Results.** ``stream.empty(shape, dtype)`` takes from the cache with no native call.
-  ``device._new_host_array(shape, dtype)`` is a numpy result, pinned when that pays.
+  ``device.new_host_array(shape, dtype)`` is a numpy result, pinned when that pays.
 * **Copies.** ``stream.copy(target, source)`` is checked, ordered and asynchronous. The hot paths
   take a device address, such as a torch tensor's ``data_ptr()``, and neither check nor order:
   ``stream._upload(ptr, array)``, ``stream._download(array, ptr)`` and

@@ -24,15 +24,15 @@ _NO_ORDERING = -1
 class _Export:
     """Keeps memory valid for another library, even after the array or its device is closed."""
 
-    _memory: Memory | None = None
+    memory: Memory | None = None
 
     def __init__(self, memory: Memory) -> None:
-        memory._hold()
-        self._memory = memory
+        memory.hold()
+        self.memory = memory
 
     def __del__(self) -> None:
-        if self._memory is not None:
-            unattended(self._memory._drop)
+        if self.memory is not None:
+            unattended(self.memory.drop)
 
 
 class CudaArray(DeviceArray):
@@ -41,7 +41,7 @@ class CudaArray(DeviceArray):
     __slots__ = ("_export",)
 
     _device: Device
-    _memory: CudaMemory
+    memory: CudaMemory
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CUDA, self._device.index
@@ -65,7 +65,7 @@ class CudaArray(DeviceArray):
         elif stream != _NO_ORDERING:
             stream = checked_handle(stream) or LEGACY_STREAM
         array: Any = self._device.upload(self) if copy else self
-        export, memory = _Export(array._memory), array._memory
+        export, memory = _Export(array.memory), array.memory
         versioned = max_version is not None and max_version[0] >= 1
         if memory.read_only and not versioned:
             raise BufferError("a read-only array needs DLPack 1.0 or later")
@@ -79,23 +79,23 @@ class CudaArray(DeviceArray):
         """Version 3 of the interface. The memory then lives for as long as this object does."""
         if dtypes.is_extended(self._dtype):
             raise AttributeError(f"__cuda_array_interface__ cannot name {self._dtype}; use DLPack")
-        self._export = _Export(self._memory)
+        self._export = _Export(self.memory)
         # The device's stream precedes the default one, for consumers that ignore this entry.
         stream = self._device._queue.handle
         self._share(stream)
-        self._memory.usage.shared_with = self._device._default_queue()
+        self.memory.usage.shared_with = self._device._default_queue()
         return {
             "version": 3,
             "shape": self._shape,
             "typestr": self._dtype.str,
             "strides": None,
-            "data": (self.ptr if self._nbytes else 0, self._memory.read_only),
+            "data": (self.ptr if self._nbytes else 0, self.memory.read_only),
             "stream": stream,
         }
 
     def _share(self, stream: int) -> None:
         """Order a consumer's stream after our work, and our later work after the consumer's."""
-        device, usage = self._device, self._memory.usage
+        device, usage = self._device, self.memory.usage
         if stream != _NO_ORDERING and (busy := usage.busy_queues()):
             refuse_in_capture("export an array that is in use")
             with device._gpu.current():
@@ -119,11 +119,11 @@ class PinnedArray(CpuArray):
 
     __slots__ = ()
 
-    def _copy_on_device(self, source: DeviceArray) -> None:
-        source.numpy(out=self._host_view())
+    def copy_on_device(self, source: DeviceArray) -> None:
+        source.numpy(out=self.host_view())
 
 
 def check_writable(array: Any, what: str) -> None:
     """Refuse to overwrite what its producer lent for reading only."""
-    if getattr(array._memory, "read_only", False):
+    if getattr(array.memory, "read_only", False):
         raise InputError(f"{what} is read-only")

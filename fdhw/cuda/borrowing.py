@@ -164,7 +164,7 @@ def _span(foreign: Foreign) -> tuple[int, int]:
 
 
 def _as_array(device: Device, foreign: Foreign) -> CudaArray:
-    nbytes = device._checked_size(foreign.shape, foreign.dtype)
+    nbytes = device.checked_size(foreign.shape, foreign.dtype)
     if nbytes and not 0 < foreign.ptr < 2**64 - nbytes:
         raise InputError(f"{foreign.ptr:#x} is not the address of an array")
     memory = BorrowedMemory(device, foreign.ptr, nbytes, foreign.owner)
@@ -176,7 +176,7 @@ def _as_array(device: Device, foreign: Foreign) -> CudaArray:
 def _gathered(device: Device, foreign: Foreign) -> CudaArray:
     """Copy an array of any layout. There is no kernel for it, so it goes by way of the host."""
     start, nbytes = _span(foreign)
-    device._checked_size(foreign.shape, foreign.dtype)
+    device.checked_size(foreign.shape, foreign.dtype)
     device._locate(start, nbytes)
     whole = Foreign(start, (nbytes,), None, np.dtype(np.uint8), True, foreign.owner)
     with _as_array(device, whole) as span:

@@ -26,6 +26,7 @@ from fdhw.cuda.transfers import PINNED_RESULTS_FROM, Transfers
 from fdhw.dtypes import as_dtype
 from fdhw.errors import InputError
 from fdhw.host import HostArray, cleaned
+from fdhw.info import DeviceInfo
 from fdhw.options import flag, integer
 from fdhw.shapes import MAX_RANK, Shape, ShapeLike, as_shape
 
@@ -46,7 +47,7 @@ class Device(core.Device):
 
     kind = "cuda"
 
-    _array_type = CudaArray
+    array_type = CudaArray
     _is_implicit = False  # opened by asarray, and closed when its last array is dropped
 
     def __init__(
@@ -84,6 +85,12 @@ class Device(core.Device):
         self._thread.has_context = True
         gpu.devices[id(self)] = weakref.ref(self)
 
+    @classmethod
+    def discover(cls) -> list[DeviceInfo]:
+        from fdhw.cuda.discovery import devices
+
+        return devices()
+
     @property
     def stream(self) -> Stream:
         """Where arrays' methods run by default. CUDA orders it with the default stream."""
@@ -96,7 +103,7 @@ class Device(core.Device):
     @property
     def free_memory(self) -> int:
         """The bytes that the GPU has free now. What the cache holds counts as used."""
-        self._check_open()
+        self.check_open()
         cudart = self._gpu.runtime
         with self._gpu.current():
             return int(cudart.get("cudaMemGetInfo", "size_t", cudart.ffi.new("size_t *")))
@@ -108,19 +115,16 @@ class Device(core.Device):
 
     def current(self) -> AbstractContextManager[None]:
         """Make this the thread's current GPU for a block, for another library's calls."""
-        self._check_open()
+        self.check_open()
         self._bind_context()
         return self._gpu.current()
 
     def synchronize(self) -> None:
         """Wait for all work on this GPU, on every stream."""
-        self._hold()
-        try:
+        with self.held():
             self._gpu.synchronize()
             with self._gpu.current():
                 self._queue.let_go()
-        finally:
-            self._drop()
 
     def empty(self, shape: ShapeLike, dtype: DTypeLike) -> CudaArray:
         """Allocate an array and leave it uninitialised."""
@@ -135,8 +139,7 @@ class Device(core.Device):
         dtype = as_dtype(array.dtype)
         if not (array.dtype is dtype and array.flags.carray):
             array = cleaned(array, dtype)
-        self._hold()
-        try:
+        with self.held():
             block = self._allocator.take(array.nbytes, queue)
             try:
                 self._send(queue, block, block.ptr, array)
@@ -144,8 +147,6 @@ class Device(core.Device):
                 self._allocator.cache.put(block)
                 raise
             return CudaArray(self, OwnMemory(self, block, array.nbytes), array.shape, dtype)
-        finally:
-            self._drop()
 
     def pinned(self, shape: ShapeLike, dtype: DTypeLike) -> HostArray:
         """Return an uninitialised numpy array that copies at the link's full speed.
@@ -153,11 +154,8 @@ class Device(core.Device):
         It stays valid, as an ordinary array, after the device is closed.
         """
         shape, dtype = as_shape(shape), as_dtype(dtype)
-        self._hold()
-        try:
-            return self._pool.array(shape, dtype, self._checked_size(shape, dtype))
-        finally:
-            self._drop()
+        with self.held():
+            return self._pool.array(shape, dtype, self.checked_size(shape, dtype))
 
     def buffer(self, dtype: DTypeLike, size: ShapeLike = 0, *, pinned: bool = False) -> Buffer:
         """Make a resizable buffer of ``size`` elements, on the device or in pinned memory."""
@@ -172,32 +170,29 @@ class Device(core.Device):
         ``stream``, or over.
         """
         array = super().wrap(ptr, shape, dtype, owner=owner)
-        if isinstance(array._memory, PinnedMemory):
-            return PinnedArray(self, array._memory, array.shape, array.dtype)
+        if isinstance(array.memory, PinnedMemory):
+            return PinnedArray(self, array.memory, array.shape, array.dtype)
         return array
 
     def empty_cache(self) -> None:
         """Give back the device memory, pinned memory and threads that are kept for reuse."""
         refuse_in_capture("empty the cache")
-        self._hold()
-        try:
+        with self.held():
             self._gpu.release(
                 self._queue.let_go_of_all,
                 self._allocator.cache.shrink,
                 self._transfers.shrink,
                 self._pool.cache.shrink,
             )
-        finally:
-            self._drop()
 
     def close(self) -> None:
         """Free this and what it made. An exported array's memory goes when its consumer is done."""
-        if self._closed:
+        if self.closed:
             return
         try:
             super().close()
         finally:
-            if self._holds:  # by an export, which may be there for long
+            if self.holds:  # by an export, which may be there for long
                 self._gpu.release(
                     *(queue.let_go_of_all for queue in self._queues),
                     self._allocator.cache.close,
@@ -252,13 +247,10 @@ class Device(core.Device):
         return stream
 
     def _empty(self, shape: Shape, dtype: np.dtype[Any], queue: Queue) -> CudaArray:
-        nbytes = self._checked_size(shape, dtype)
-        self._hold()
-        try:
+        nbytes = self.checked_size(shape, dtype)
+        with self.held():
             memory = OwnMemory(self, self._allocator.take(nbytes, queue), nbytes)
             return CudaArray(self, memory, shape, dtype)
-        finally:
-            self._drop()
 
     def _pinned(self, size: int, dtype: np.dtype[Any]) -> DeviceArray:
         data = self.pinned(size, dtype).view(np.uint8)
@@ -280,10 +272,10 @@ class Device(core.Device):
 
     # The core's hooks.
 
-    def _allocate(self, nbytes: int) -> Memory:
+    def on_allocate(self, nbytes: int) -> Memory:
         return OwnMemory(self, self._allocator.take(nbytes, self._current_queue()), nbytes)
 
-    def _borrow(self, ptr: int, nbytes: int, owner: object) -> Memory:
+    def on_borrow(self, ptr: int, nbytes: int, owner: object) -> Memory:
         if nbytes and self._locate(ptr, nbytes, allow_pinned=True):
             data: Any = (ctypes.c_uint8 * nbytes).from_address(ptr)
             data.owner = owner
@@ -293,35 +285,32 @@ class Device(core.Device):
         memory.usage.shared_with = self._default_queue()
         return memory
 
-    def _import(self, value: Any, what: str, *, writable: bool) -> DeviceArray | None:
-        self._hold()
-        try:
+    def on_import(self, value: Any, what: str, *, writable: bool) -> DeviceArray | None:
+        with self.held():
             return borrowing.borrow(self, value, what, write=writable, copy=not writable)
-        finally:
-            self._drop()
 
-    def _adopt_device_array(
+    def adopt_device_array(
         self, value: Any, what: str, *, writable: bool
     ) -> HostArray | DeviceArray | None:
-        array = super()._adopt_device_array(value, what, writable=writable)
+        array = super().adopt_device_array(value, what, writable=writable)
         if writable and isinstance(array, DeviceArray):
             check_writable(array, what)
         return array
 
-    def _new_host_array(self, shape: Shape, dtype: np.dtype[Any]) -> HostArray:
+    def new_host_array(self, shape: Shape, dtype: np.dtype[Any]) -> HostArray:
         nbytes = math.prod(shape) * dtype.itemsize
         if nbytes < PINNED_RESULTS_FROM:
             return np.empty(shape, dtype)
         return self._pool.result(shape, dtype, nbytes)
 
-    def _write(self, target: Any, source: HostArray) -> None:
+    def on_write(self, target: Any, source: HostArray) -> None:
         if type(target) is PinnedArray:
-            np.copyto(target._host_view(), source)
+            np.copyto(target.host_view(), source)
             return
-        memory, queue = target._memory, self._choice.queue or self._queue
+        memory, queue = target.memory, self._choice.queue or self._queue
         if memory.read_only:
             check_writable(target, "the array")
-        self._send(queue, memory, memory.ptr + target._offset, source)
+        self._send(queue, memory, memory.ptr + target.offset, source)
 
     def _send(self, queue: Queue, memory: CudaMemory | Block, ptr: int, source: HostArray) -> None:
         with self._gpu.current():
@@ -335,37 +324,37 @@ class Device(core.Device):
             elif pending:
                 queue.synchronize()
 
-    def _read(self, source: Any, target: HostArray) -> None:
+    def on_read(self, source: Any, target: HostArray) -> None:
         if type(source) is PinnedArray:
-            np.copyto(target, source._host_view())
+            np.copyto(target, source.host_view())
             return
-        memory, queue = source._memory, self._choice.queue or self._queue
+        memory, queue = source.memory, self._choice.queue or self._queue
         refuse_in_capture("wait for numpy(); use stream.copy() with a pinned array")
         if memory.usage.untracked:
             self._gpu.synchronize()
         with self._gpu.current():
             queue.before(memory.usage, False)
             try:
-                self._transfers.download(queue, target, memory.ptr + source._offset)
+                self._transfers.download(queue, target, memory.ptr + source.offset)
             finally:
                 queue.synchronize()
 
-    def _copy(self, target: Any, source: Any) -> None:
+    def on_copy(self, target: Any, source: Any) -> None:
         check_writable(target, "the array")
         queue = self._current_queue()
         with self._gpu.current():
-            queue.before(source._memory.usage, False)
-            queue.before(target._memory.usage, True)
+            queue.before(source.memory.usage, False)
+            queue.before(target.memory.usage, True)
             self._transfers.copy(queue, target.ptr, source.ptr, target.nbytes)
-            queue.after(source._memory, False)
-            queue.after(target._memory, True)
+            queue.after(source.memory, False)
+            queue.after(target.memory, True)
 
-    def _fill(self, target: Any, pattern: bytes) -> None:
+    def on_fill(self, target: Any, pattern: bytes) -> None:
         if type(target) is PinnedArray:
-            np.copyto(target._host_view(), np.frombuffer(pattern, target.dtype)[0])
+            np.copyto(target.host_view(), np.frombuffer(pattern, target.dtype)[0])
             return
         check_writable(target, "the array")
-        memory, queue = target._memory, self._current_queue()
+        memory, queue = target.memory, self._current_queue()
         with self._gpu.current():
             queue.before(memory.usage, True)
             try:
@@ -373,7 +362,7 @@ class Device(core.Device):
             finally:
                 queue.after(memory, True)
 
-    def _release(self) -> None:
+    def on_release(self) -> None:
         self._gpu.devices.pop(id(self), None)
         self._gpu.release(
             *(queue.release for queue in self._queues),

@@ -38,7 +38,7 @@ def asarray(array: Any, *, device: Device | None = None) -> CudaArray:
     if not isinstance(device, Device | None):
         raise InputError(f"device must be an fdhw.cuda.Device, not {device!r}")
     if isinstance(array, CudaArray):
-        (device or array._device)._adopt_device_array(array, what, writable=False)
+        (device or array._device).adopt_device_array(array, what, writable=False)
         return array
     if device is None:
         cudart = runtime.load()
@@ -46,14 +46,14 @@ def asarray(array: Any, *, device: Device | None = None) -> CudaArray:
             device = _implicit_device(cudart, index)
     borrowed = None
     if device is not None:
-        device._check_open()
+        device.check_open()
         borrowed = borrowing.borrow(device, array, what, write=False, copy=False)
     if borrowed is None:
         raise InputError(
             f"this {type(array).__name__} offers neither DLPack nor __cuda_array_interface__ on a "
             "GPU, so it cannot be borrowed; Device.upload copies a host array"
         )
-    borrowed._memory.usage.shared_with = borrowed._device._default_queue()
+    borrowed.memory.usage.shared_with = borrowed._device._default_queue()
     return borrowed
 
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class Graph(Resource):
     """Recorded work, from ``Stream.capture``. It keeps alive the arrays that it uses."""
 
-    _noun = "graph"
+    noun = "graph"
 
     def __init__(self, stream: Stream) -> None:
         self.device = stream.device
@@ -43,11 +43,10 @@ class Graph(Resource):
     def _launch(self, stream: Stream | None, wait: bool) -> None:
         if stream is None:
             stream = self._stream
-        elif getattr(stream, "device", None) is not self.device or stream._noun != "stream":
+        elif getattr(stream, "device", None) is not self.device or stream.noun != "stream":
             self.device._checked_stream(stream)
-        self._hold()
-        try:
-            stream._hold()
+        with self.held():
+            stream.hold()
             try:
                 if self._gpu.is_alone:
                     self._enqueue(stream._queue, wait)
@@ -55,9 +54,7 @@ class Graph(Resource):
                     with self._gpu.current():
                         self._enqueue(stream._queue, wait)
             finally:
-                stream._drop()
-        finally:
-            self._drop()
+                stream.drop()
 
     def _enqueue(self, queue: Queue, wait: bool) -> None:
         if self._native is None or this_thread.postponed is not None:
@@ -83,13 +80,13 @@ class Graph(Resource):
 
     def _touch(self, memory: CudaMemory, write: bool) -> None:
         if memory not in self._touched:
-            memory._holds.append(None)  # the caller has a hold, so this is safe even if closed
+            memory.holds.append(None)  # the caller has a hold, so this is safe even if closed
         self._touched[memory] = write or self._touched.get(memory, False)
 
     @contextmanager
     def _capturing(self) -> Iterator[None]:
         queue = self._stream._queue
-        self._hold()
+        self.hold()
         try:
             if queue.handle <= LEGACY_STREAM:
                 raise InputError("the default stream cannot be captured; use a new Stream")
@@ -99,7 +96,7 @@ class Graph(Resource):
             self.close()
             raise
         finally:
-            unattended(self._drop)
+            unattended(self.drop)
 
     @contextmanager
     def _recording(self, queue: Queue) -> Iterator[None]:
@@ -120,20 +117,20 @@ class Graph(Resource):
                 failure = runtime.error("cudaStreamEndCapture", status) if status else None
             if failure is not None:
                 raise failure
-            self._check_open()
+            self.check_open()
             instantiate = "cudaGraphInstantiateWithFlags"
             self._native = runtime.get(instantiate, "cudaGraphExec_t", graph[0], 0)
         finally:
             if graph[0]:
                 runtime.call("cudaGraphDestroy", graph[0])
 
-    def _release(self) -> None:
+    def on_release(self) -> None:
         steps: list[Any] = [queue.drain for queue in self.usage.busy_queues()]
         if self._native is not None:
             steps.append(partial(self._gpu.runtime.call, "cudaGraphExecDestroy", self._native))
-        steps += [memory._drop for memory in self._touched]
+        steps += [memory.drop for memory in self._touched]
         self._touched = {}
         self._gpu.release(*steps, self._owners_of_memory.clear)
 
     def __repr__(self) -> str:
-        return f"<Graph on {self.device}{', closed' * self._closed}>"
+        return f"<Graph on {self.device}{', closed' * self.closed}>"

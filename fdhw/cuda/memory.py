@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from fdhw.arrays import Memory
-from fdhw.cuda.cache import BlockCache, size_class
+from fdhw.blocks import BlockCache, size_class
 from fdhw.cuda.queues import Queue, Usage
 from fdhw.cuda.runtime import Gpu, this_thread
 from fdhw.errors import DriverError, OutOfMemoryError
@@ -45,7 +45,7 @@ class OwnMemory(CudaMemory):
         self._cache = device._allocator.cache
         super().__init__(device, block.ptr, nbytes)
 
-    def _release(self) -> None:
+    def on_release(self) -> None:
         if self._block.size:
             self._cache.put(self._block)
 
@@ -58,7 +58,7 @@ class BorrowedMemory(CudaMemory):
         self._device = device
         super().__init__(device, ptr, nbytes, owner)
 
-    def _release(self) -> None:
+    def on_release(self) -> None:
         device, owner = self._device, self.owner
         del self._device
         self.owner = None

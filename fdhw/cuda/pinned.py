@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from fdhw.cuda.cache import BlockCache, size_class
+from fdhw.blocks import BlockCache, size_class
 from fdhw.cuda.runtime import Gpu, unattended
 from fdhw.errors import DriverError, OutOfMemoryError
 from fdhw.host import HostArray

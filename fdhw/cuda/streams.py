@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 class Stream(Resource):
     """A queue of work on a GPU. Closing it waits for that work."""
 
-    _noun = "stream"
+    noun = "stream"
 
     def __init__(self, device: Device, borrow: Any = None) -> None:
         """Create a stream, or ``borrow`` a raw handle or one of fdhw, torch, CuPy or cuda.core.
@@ -42,7 +42,7 @@ class Stream(Resource):
         with _holding(device):
             if isinstance(borrow, Stream):
                 borrow._check_on(device)
-                borrow._hold()
+                borrow.hold()
                 self._queue: Queue = borrow._queue
             elif isinstance(borrow, Queue):
                 self._queue = borrow
@@ -54,7 +54,7 @@ class Stream(Resource):
     @property
     def handle(self) -> int:
         """The ``cudaStream_t``, as a number."""
-        self._check_open()
+        self.check_open()
         return self._queue.handle
 
     def __cuda_stream__(self) -> tuple[int, int]:
@@ -63,16 +63,13 @@ class Stream(Resource):
     def synchronize(self) -> None:
         """Wait until this stream's work has finished."""
         queue, home = self._queue, self.device._queue
-        self._hold()
-        try:
+        with self.held():
             if queue.gpu.is_alone and not home._kept:
                 queue.synchronize()
                 return
             with queue.gpu.current():
                 queue.synchronize()
                 home.let_go()
-        finally:
-            self._drop()
 
     def query(self) -> bool:
         """Tell, without waiting, whether this stream's work has finished."""
@@ -93,7 +90,7 @@ class Stream(Resource):
         if not isinstance(other, Event | Stream):
             raise InputError(f"a stream waits for an Event or a Stream, not {other!r}")
         if other.device._gpu.runtime is not self._queue.runtime:
-            raise InputError(f"that {other._noun} belongs to another CUDA library")
+            raise InputError(f"that {other.noun} belongs to another CUDA library")
         if isinstance(other, Stream):
             with other.record() as event:
                 return self.wait(event)
@@ -102,11 +99,8 @@ class Stream(Resource):
 
     def empty(self, shape: ShapeLike, dtype: DTypeLike) -> CudaArray:
         """Like ``Device.empty``, for an array whose first use is on this stream."""
-        self._hold()
-        try:
+        with self.held():
             return self.device._empty(as_shape(shape), as_dtype(dtype), self._queue)
-        finally:
-            self._drop()
 
     def copy(self, target: Any, source: Any) -> None:
         """Enqueue a copy to, from or on the device.
@@ -116,13 +110,13 @@ class Stream(Resource):
         """
         device, queue = self.device, self._queue
         with self.current():
-            source = device._adopt(source, "the source")
-            found = device._adopt_device_array(target, "the target", writable=True)
+            source = device.adopt(source, "the source")
+            found = device.adopt_device_array(target, "the target", writable=True)
             target = as_writable_array(target, "the target") if found is None else found
             if isinstance(target, DeviceArray) and isinstance(source, DeviceArray):
                 target.copy_from(source)
             elif isinstance(target, DeviceArray):
-                target._check_matches(source, "the source")
+                target.check_matches(source, "the source")
                 clean = cleaned(source, target.dtype)
                 with self.using(writes=[target]):
                     if clean.size and self._transfers.upload(queue, target.ptr, clean, False):
@@ -130,7 +124,7 @@ class Stream(Resource):
             elif not isinstance(source, DeviceArray):
                 raise InputError("the source or the target must be on the device")
             elif target.flags.carray and target.dtype.isnative:
-                source._check_matches(target, "the target")
+                source.check_matches(target, "the target")
                 with self.using(reads=[source]):
                     self._download(target, source.ptr)
                     queue.keep(target)
@@ -161,8 +155,8 @@ class Stream(Resource):
         with _holding(self):
             try:
                 for array in (*reads, *writes):
-                    array._memory._hold()
-                    held.append(array._memory)
+                    array.memory.hold()
+                    held.append(array.memory)
                 self._before(reads, writes)
                 try:
                     yield
@@ -170,7 +164,7 @@ class Stream(Resource):
                     self._after(reads, writes)
             finally:
                 for memory in held:
-                    memory._drop()
+                    memory.drop()
 
     @contextmanager
     def capture(self) -> Iterator[Graph]:
@@ -186,17 +180,17 @@ class Stream(Resource):
         """Order the work that comes next after whatever is pending on these device arrays."""
         before = self._queue.before
         for array in reads:
-            before(array._memory.usage, False)
+            before(array.memory.usage, False)
         for array in writes:
-            before(array._memory.usage, True)
+            before(array.memory.usage, True)
 
     def _after(self, reads: Sequence[Any], writes: Sequence[Any]) -> None:
         """Note that work on these device arrays has just been enqueued, even if only in part."""
         after = self._queue.after
         for array in reads:
-            after(array._memory, False)
+            after(array.memory, False)
         for array in writes:
-            after(array._memory, True)
+            after(array.memory, True)
 
     def _upload(self, ptr: int, source: HostArray, *, waits_later: bool = False) -> None:
         """Enqueue a copy of a contiguous array, which may be reused on return.
@@ -224,31 +218,31 @@ class Stream(Resource):
         for array in listed:
             if not isinstance(array, CudaArray):
                 raise InputError(f"expected fdhw.cuda arrays, not {type(array).__name__}")
-            self.device._adopt_device_array(array, "an array", writable=writable)
+            self.device.adopt_device_array(array, "an array", writable=writable)
         return listed
 
     def _check_on(self, device: Device) -> None:
-        if self.device._space != device._space:
+        if self.device.space != device.space:
             raise InputError(f"the stream is on {self.device}, which is not this {device}")
 
-    def _release(self) -> None:
+    def on_release(self) -> None:
         lender, self._lender = self._lender, None
         queue = self._queue
         if isinstance(lender, Stream):
-            queue.gpu.release(queue.drain, lender._drop)
+            queue.gpu.release(queue.drain, lender.drop)
         elif not isinstance(lender, Queue):
             queue.gpu.release(queue.release, lambda: lender)  # which must live until then
 
-    _orphaned = _release
+    on_orphaned = on_release
 
     def __repr__(self) -> str:
-        return f"<Stream {self._queue.handle:#x} on {self.device}{', closed' * self._closed}>"
+        return f"<Stream {self._queue.handle:#x} on {self.device}{', closed' * self.closed}>"
 
 
 class Event(Resource):
     """A point in a stream's work."""
 
-    _noun = "event"
+    noun = "event"
 
     def __init__(self, device: Device, *, timing: bool = False) -> None:
         """With ``timing``, the event also notes when it was reached, which costs a little."""
@@ -264,7 +258,7 @@ class Event(Resource):
     @property
     def handle(self) -> int:
         """The ``cudaEvent_t``, as a number."""
-        self._check_open()
+        self.check_open()
         return self._runtime.address(self._native)
 
     def record(self, stream: Stream | None = None) -> None:
@@ -291,7 +285,7 @@ class Event(Resource):
         for event in (start, self):
             if not (isinstance(event, Event) and event.timing and event._recorded):
                 raise InputError("both events must be made with timing=True, and be recorded")
-            if event.device._space != self.device._space:
+            if event.device.space != self.device.space:
                 raise InputError(f"the events are on {start.device} and {self.device}")
             event.synchronize()
         with _holding(start), _holding(self):
@@ -300,13 +294,13 @@ class Event(Resource):
             )
         return float(elapsed) / 1000
 
-    def _release(self) -> None:
+    def on_release(self) -> None:
         self.device._gpu.release(partial(self._runtime.call, "cudaEventDestroy", self._native))
 
-    _orphaned = _release
+    on_orphaned = on_release
 
     def __repr__(self) -> str:
-        return f"<Event on {self.device}{', closed' * self._closed}>"
+        return f"<Event on {self.device}{', closed' * self.closed}>"
 
 
 def _open_queue(device: Device, handle: int | None) -> Queue:
@@ -328,9 +322,5 @@ def _checked_device(device: Any) -> Device:
 @contextmanager
 def _holding(resource: Any) -> Iterator[None]:
     """Keep a device, or something on it, from being released, and make its GPU current."""
-    resource._hold()
-    try:
-        with getattr(resource, "device", resource)._gpu.current():
-            yield
-    finally:
-        resource._drop()
+    with resource.held(), getattr(resource, "device", resource)._gpu.current():
+        yield

@@ -34,7 +34,7 @@ class Net(SerialResource):
     A model or a shape that the library would compute wrongly is refused.
     """
 
-    _noun = "net"
+    noun = "net"
 
     def __init__(
         self, device: Literal["cpu", "opencl"] = "cpu", *, library: PathLike | Library | None = None
@@ -70,14 +70,14 @@ class Net(SerialResource):
     def set_thread_num(self, count: int) -> None:
         """Let a prediction use up to ``count`` threads. A build without OpenMP uses one."""
         count = integer("threads", count, 1, MAX_THREADS)
-        with self._exclusive():
+        with self.exclusively():
             if self.device != "cpu":
                 raise InputError('threads is an option of device="cpu"')
             self._check("SetThreadNum", self.library.lib.pm_set_threads(self._handle, count))
 
     def set_cl_path(self, path: PathLike) -> None:
         """Name the folder that holds ``cl_kernel``. Only a process's first choice counts."""
-        with self._exclusive():
+        with self.exclusively():
             if self.device != "opencl":
                 raise InputError('cl_path is an option of device="opencl"')
             if self.loaded:
@@ -115,12 +115,12 @@ class Net(SerialResource):
 
     def feed(self, name: str, array: Any) -> None:
         """Give an input for the predictions to come. A clean array is borrowed, not copied."""
-        with self._exclusive():
+        with self.exclusively():
             self._fed[name] = self._admit(_place("input", self.inputs, name), array)
 
     def predict(self, array: Any = None) -> None:
         """Run on what was fed, or on ``array`` if the model has one input."""
-        with self._exclusive():
+        with self.exclusively():
             session = self._require_session()
             if array is not None:
                 self.feed(_only("input", self.inputs, "feed each by name").name, array)
@@ -137,7 +137,7 @@ class Net(SerialResource):
 
     def predict_vector(self, values: Any, dims: ShapeLike | None = None) -> HostArray:
         """Run a model of one input and one output on ``values``, and return the flat result."""
-        with self._exclusive():
+        with self.exclusively():
             session = self._require_session()
             name = _only("input", self.inputs, "use feed and predict").name
             _only("output", self.outputs, "use predict and fetch")
@@ -155,21 +155,21 @@ class Net(SerialResource):
 
     def fetch(self, name: str) -> HostArray:
         """Return a copy of an output of the last prediction."""
-        with self._exclusive():
+        with self.exclusively():
             place = _place("output", self.outputs, name)
             if not self._predicted:
                 raise InputError(f"output {name!r} has no value until a prediction has succeeded")
             return self._require_session().fetch(place)
 
     def _read(self, source: object, params: object, options: LoadOptions) -> None:
-        self._check_open()
+        self.check_open()
         source = Source(source)
         model = read_model(source, params, quantised=options.quantification)
         self._load(model, Plan(model.program, options, str(source)))
 
     def _load(self, model: Model, plan: Plan) -> Session:
         """Load a checked model, in the form in which it is stored unless it must be edited."""
-        with self._exclusive():
+        with self.exclusively():
             if self.loaded:
                 raise InputError(
                     "this net has a model loaded already, and would keep it; make a new Net"
@@ -216,7 +216,7 @@ class Net(SerialResource):
         return cleaned(array, FLOAT32).view()
 
     def _require_session(self) -> Session:
-        self._check_open()
+        self.check_open()
         if self._session is None:
             raise InputError("this net has no model: call load or load_memory first")
         return self._session
@@ -225,7 +225,7 @@ class Net(SerialResource):
         if status:
             raise self.library.error(function, status)
 
-    def _release(self) -> None:
+    def on_release(self) -> None:
         self.library.lib.pm_destroy(self._handle)
         self._session = None
         self._fed.clear()

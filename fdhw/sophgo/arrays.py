@@ -26,7 +26,7 @@ class Block(arrays.Memory):
         self._give_back = give_back
         super().__init__(device, descriptor.address, descriptor.size)
 
-    def _release(self) -> None:
+    def on_release(self) -> None:
         self._give_back(self.descriptor)
 
 
@@ -40,7 +40,7 @@ class DeviceArray(arrays.DeviceArray):
     @property
     def descriptor(self) -> Descriptor:
         """A ``bm_device_mem_t`` of exactly these bytes, for raw calls. Do not free it."""
-        self._memory._check_open()
+        self.memory.check_open()
         return self._describe()
 
     def map(self) -> AbstractContextManager[HostArray]:
@@ -49,7 +49,7 @@ class DeviceArray(arrays.DeviceArray):
         Entering waits for the device and invalidates the CPU's cache; leaving flushes it. In
         between, the device refuses to use these bytes.
         """
-        self._memory._check_open()
+        self.memory.check_open()
         self._device._check_soc()
         return mapped(self._link, self)
 
@@ -58,6 +58,6 @@ class DeviceArray(arrays.DeviceArray):
         return self._device._link
 
     def _describe(self) -> Descriptor:
-        memory = self._memory
+        memory = self.memory
         block = memory.descriptor if isinstance(memory, Block) else None
-        return self._link.describe(memory.ptr + self._offset, self._nbytes, block)
+        return self._link.describe(memory.ptr + self.offset, self._nbytes, block)

@@ -34,8 +34,8 @@ class Device(device.Device):
     """
 
     kind = "sophgo"
-    _array_type = DeviceArray
-    _max_bytes = 2**32 - 1  # a descriptor's size has 32 bits
+    array_type = DeviceArray
+    max_bytes = 2**32 - 1  # a descriptor's size has 32 bits
     _soc: bool | None = None
 
     def __init__(
@@ -59,6 +59,10 @@ class Device(device.Device):
             raise DriverError("bm_get_devid", detail=f"{handle:#x} is not an open bm_handle_t")
         return cls._on(Link(library, index, pointer, owned=False))
 
+    @classmethod
+    def discover(cls) -> list[DeviceInfo]:
+        return devices()
+
     @property
     def chip(self) -> str:
         """The chip's name, such as ``"BM1684X"``."""
@@ -77,7 +81,7 @@ class Device(device.Device):
     @property
     def handle(self) -> Any:
         """The ``bm_handle_t``, for raw calls. Do not free it."""
-        self._check_open()
+        self.check_open()
         return self._link.handle
 
     @property
@@ -103,16 +107,13 @@ class Device(device.Device):
 
     def synchronize(self) -> None:
         """Wait for the launches of every thread, raw ones through this handle included."""
-        self._hold()
-        try:
+        with self.held():
             card = self._link.card
             if any(queue.started > queue.finished for queue in card.queues):
                 card.wait()
             else:
                 # Not bm_thread_sync, which is fatal on a thread that has launched nothing.
                 check("bm_handle_sync", self._link.lib.bm_handle_sync(self._link.handle))
-        finally:
-            self._drop()
 
     def wrap(
         self, ptr: Any, shape: ShapeLike, dtype: DTypeLike, *, owner: object = None
@@ -147,15 +148,12 @@ class Device(device.Device):
         usage = link.query("bm_get_stat", "bm_dev_stat_t")
         self.memory = usage.mem_total * 2**20 if usage is not None and usage.mem_total > 0 else None
 
-    def _release(self) -> None:
+    def on_release(self) -> None:
         self._link.release()
 
     def _query(self, function: str, struct: str) -> Any:
-        self._hold()
-        try:
+        with self.held():
             return self._link.query(function, struct)
-        finally:
-            self._drop()
 
     def _check_soc(self) -> None:
         if not self.soc:
@@ -164,37 +162,34 @@ class Device(device.Device):
                 "use numpy() and copy_from()"
             )
 
-    def _allocate(self, nbytes: int) -> arrays.Memory:
+    def on_allocate(self, nbytes: int) -> arrays.Memory:
         if not nbytes:
             return arrays.Memory(self, 0, 0)
         return Block(self, self._link.allocate(nbytes), self._link.free)
 
-    def _initialize(self, target: Any, source: HostArray | arrays.DeviceArray) -> None:
+    def on_initialize(self, target: Any, source: HostArray | arrays.DeviceArray) -> None:
         if isinstance(source, arrays.DeviceArray) or not source.size:
             target.copy_from(source)
             return
-        target._memory._hold()
-        try:  # with no wait, so that an upload overlaps with a launch
+        with target.memory.held():  # with no wait, so that an upload overlaps with a launch
             self._link.write(target._describe(), cleaned(source, target.dtype), target.nbytes)
-        finally:
-            target._memory._drop()
 
-    def _borrow(self, ptr: int, nbytes: int, owner: object) -> arrays.Memory:
+    def on_borrow(self, ptr: int, nbytes: int, owner: object) -> arrays.Memory:
         heap = self._link.card.heap
         if nbytes and heap is not None and not heap.start <= ptr <= heap.end - nbytes:
             raise InputError(f"the {nbytes:,} bytes at {ptr:#x} are not in the simulator's memory")
         return _Borrowed(self, ptr, nbytes, owner)
 
-    def _write(self, target: arrays.DeviceArray, source: HostArray) -> None:
+    def on_write(self, target: arrays.DeviceArray, source: HostArray) -> None:
         self._link.write(self._settled(target), source, target._nbytes)
 
-    def _read(self, source: arrays.DeviceArray, target: HostArray) -> None:
+    def on_read(self, source: arrays.DeviceArray, target: HostArray) -> None:
         self._link.read(self._settled(source), target, source._nbytes)
 
-    def _copy(self, target: arrays.DeviceArray, source: arrays.DeviceArray) -> None:
+    def on_copy(self, target: arrays.DeviceArray, source: arrays.DeviceArray) -> None:
         self._link.copy(self._settled(target), self._settled(source), target._nbytes)
 
-    def _fill(self, target: arrays.DeviceArray, pattern: bytes) -> None:
+    def on_fill(self, target: arrays.DeviceArray, pattern: bytes) -> None:
         self._link.fill(self._settled(target), pattern)
 
     def _settled(self, array: Any) -> Descriptor:
@@ -213,9 +208,9 @@ class _Borrowed(arrays.Memory):
         self._card = parent._link.card
         super().__init__(parent, ptr, nbytes, owner)
 
-    def _release(self) -> None:
+    def on_release(self) -> None:
         with self._card.idle():
-            super()._release()
+            super().on_release()
 
 
 def _handle_address(ffi: Any, handle: Any) -> int:

@@ -196,15 +196,15 @@ class Launcher:
                 place += 1
                 if type(array) is not DeviceArray:
                     return False
-                memory = array._memory
+                memory = array.memory
                 if (
                     array._shape != port.shape
                     or array._dtype is not port.dtype
                     or array._device is not device
-                    or memory._closed
+                    or memory.closed
                 ):
                     return False
-                address = memory.ptr + array._offset
+                address = memory.ptr + array.offset
                 if port.fitted != address:
                     if port.fitted is None:
                         port.bind(address, port.nbytes)
@@ -248,7 +248,7 @@ class Launcher:
             array = inputs[place]
             place += 1
             if type(array) is DeviceArray:
-                port.bind(array._memory.ptr + array._offset, array._nbytes)
+                port.bind(array.memory.ptr + array.offset, array._nbytes)
                 on_device = True
             else:
                 block = port.staged
@@ -262,9 +262,9 @@ class Launcher:
         """Bind ``target`` if the result is sure to fit, and else a block from the pool."""
         if target is None or not self.network.fixed_outputs:
             target = self.pool.array(port.shape, port.dtype, port.capacity)
-            port.bind(target._memory.ptr, port.capacity)
+            port.bind(target.memory.ptr, port.capacity)
         else:
-            port.bind(target._memory.ptr + target._offset, target._nbytes)
+            port.bind(target.memory.ptr + target.offset, target._nbytes)
         return target
 
     def _true_shaped(self, port: Port, result: DeviceArray, target: Any) -> DeviceArray:
@@ -272,7 +272,7 @@ class Launcher:
             return result
         if result is target:
             raise self._wrong_shape(port)
-        return DeviceArray(self.device, result._memory, port.shape, port.dtype)
+        return DeviceArray(self.device, result.memory, port.shape, port.dtype)
 
     def _wrong_shape(self, port: Port) -> DriverError:
         return DriverError(self._function, detail=f"{port.name!r} came out as {port.shape}")

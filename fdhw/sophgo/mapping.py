@@ -24,10 +24,10 @@ _MAX_BYTES = 2**31 - mmap.PAGESIZE  # bmlib's unmap takes an int
 class _Mapping(Resource):
     """Pages that stay mapped, and allocated, for as long as any numpy view of them lives."""
 
-    _noun = "mapping"
+    noun = "mapping"
 
     def __init__(self, link: Link, array: DeviceArray) -> None:
-        self._link, self._memory, self._nbytes = link, array._memory, array.nbytes
+        self._link, self.memory, self._nbytes = link, array.memory, array.nbytes
         self._skipped = array.ptr % mmap.PAGESIZE  # bmlib maps from a page's start only
         size = self._skipped + array.nbytes
         if size > _MAX_BYTES:
@@ -35,14 +35,14 @@ class _Mapping(Resource):
         pages = link.describe(array.ptr - self._skipped, size, array._describe())
         self._pages = link.ffi.new("bm_device_mem_t *", pages)
         host = link.ffi.new("unsigned long long *")
-        self._memory._hold()
+        self.memory.hold()
         try:
             check(
                 "bm_mem_mmap_device_mem",
                 link.lib.bm_mem_mmap_device_mem(link.handle, self._pages, host),
             )
         except BaseException:
-            self._memory._drop()
+            self.memory.drop()
             raise
         self._host = host[0]
         self.__array_interface__ = {
@@ -58,7 +58,7 @@ class _Mapping(Resource):
         call = getattr(self._link.lib, function)
         check(function, call(self._link.handle, self._pages, self._skipped, self._nbytes))
 
-    def _release(self) -> None:
+    def on_release(self) -> None:
         link = self._link
         try:
             host = link.ffi.cast("void *", self._host)
@@ -67,7 +67,7 @@ class _Mapping(Resource):
                 status = link.lib.bm_mem_unmap_device_mem(link.handle, host, self._pages.size)
             check("bm_mem_unmap_device_mem", status)
         finally:
-            self._memory._drop()
+            self.memory.drop()
 
 
 @contextmanager

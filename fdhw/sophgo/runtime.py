@@ -23,7 +23,7 @@ class Runtime(Resource):
     Its maker has the first share, and other users call ``share``. The last ``unshare`` closes it.
     """
 
-    _noun = "Sophgo runtime"
+    noun = "Sophgo runtime"
 
     def __init__(
         self, device: Device, model: BModel, data: memoryview, label: str, *, share_memory: bool
@@ -52,14 +52,14 @@ class Runtime(Resource):
             raise
 
     def share(self) -> None:
-        self._hold()
+        self.hold()
         self._users.append(None)
 
     def unshare(self) -> None:
         self._users.pop()
         if not self._users:
             self.close()
-        self._drop()
+        self.drop()
 
     def network(self, name: str) -> Network:
         """Return a network as the runtime has it, with the facts that only the file gives."""
@@ -123,7 +123,7 @@ class Runtime(Resource):
         if not self.link.lib.bmrt_get_bmodel_data_info(raw, len(raw), needs):
             raise DriverError("bmrt_get_bmodel_data_info", detail=f"for {label}")
         for part in (needs.parts[place] for place in _OWN_PARTS):
-            if (nbytes := part.size * max(part.number, 1)) > Device._max_bytes:
+            if (nbytes := part.size * max(part.number, 1)) > Device.max_bytes:
                 raise ModelError(
                     f"{label} needs 4 GiB or more in one piece, so with this SDK it must be the "
                     f"first model that is loaded on {self.device}"
@@ -186,7 +186,7 @@ class Runtime(Resource):
         """Whether launches on different cores would use the same scratch memory."""
         return self.share_memory or bool(self._blocks)
 
-    def _release(self) -> None:
+    def on_release(self) -> None:
         card = self.link.card
         with card.idle():
             if self.pointer:

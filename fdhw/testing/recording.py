@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from fdhw.backends.arguments import Tensors
+from fdhw.backends.arguments import Inputs
 from fdhw.backends.base import Backend
 from fdhw.dtypes import as_dtype
 from fdhw.errors import InputError, ModelError
@@ -65,11 +65,8 @@ class Recording:
         if model is None:
             raise InputError("this recording has no model to run; make it with Recording(model)")
         outputs = model.infer(inputs)
-        tensors = Tensors("input", model.inputs, model.device)
-        launched = [  # after any cast, as a stub will see them
-            np.asarray(tensors.conform_input(place, tensors.adopt_input(place, value, True)))
-            for place, value in enumerate(tensors.in_order(inputs))
-        ]
+        tensors = Inputs(model.inputs, model.device, cast=True)  # as a stub will see them
+        launched = map(np.asarray, tensors.conform(tensors.adopt(tensors.in_order(inputs))))
         self.add(dict(zip(tensors.names, launched, strict=True)), outputs)
         return outputs
 

@@ -7,12 +7,12 @@ import pytest
 
 from fdhw import testing
 from fdhw.cli import doctor
-from fdhw.cli.probes import PROBES
+from fdhw.cli.probes import probes
 from fdhw.sophgo import simulator
 
 
 def findings(cli, monkeypatch, *names):
-    monkeypatch.setattr(doctor, "PROBES", names)
+    monkeypatch.setattr(doctor, "probes", lambda: names)
     return [(each.pop("status"), each) for each in cli.json("doctor")["libraries"]]
 
 
@@ -53,7 +53,8 @@ def test_broken_libraries_do_not_stop_the_report(cli, monkeypatch, tmp_path):
         "torch": ("broken", "Killed"),
         "onnxruntime": ("broken", "no licence"),
     }
-    found = findings(cli, monkeypatch, *PROBES)
+    assert set(expected) <= set(probes())
+    found = findings(cli, monkeypatch, *expected)
     assert [each["name"] for _, each in found] == list(expected)
     for (status, each), (expected_status, words) in zip(found, expected.values(), strict=True):
         assert status == expected_status
@@ -63,7 +64,7 @@ def test_broken_libraries_do_not_stop_the_report(cli, monkeypatch, tmp_path):
 def test_a_library_that_hangs(cli, monkeypatch, tmp_path):
     Path("torch.py").write_text("import time; time.sleep(60)")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(doctor, "PROBES", ["torch"])
+    monkeypatch.setattr(doctor, "probes", lambda: ["torch"])
     monkeypatch.setattr(doctor, "_PATIENCE", 0.3)
     assert "broken  torch\n" in cli("doctor").stdout
 
@@ -72,6 +73,6 @@ def test_a_library_that_hangs(cli, monkeypatch, tmp_path):
 def test_a_missing_package_comes_with_how_to_get_it(monkeypatch, name):
     for module in ("tensorrt", "tensorrt_rtx", "onnx", "torch", "onnxruntime"):
         monkeypatch.setitem(sys.modules, module, None)
-    finding = PROBES[name](name)
+    finding = probes()[name]()
     assert finding.status == "missing"
     assert "install" in finding.detail

@@ -5,6 +5,7 @@ import inspect
 import pytest
 
 import fdhw
+from fdhw import catalog
 from fdhw.backends import registry
 from fdhw.cli import flags
 from tests.support import DATA, DIGITS
@@ -15,7 +16,7 @@ BMODEL = DIGITS / "digits.bmodel"
 def test_the_flags_are_exactly_the_backends_options():
     options = {
         parameter.name
-        for function in (fdhw.load, *map(registry.backend_named, registry.BUILT_IN))
+        for function in (fdhw.load, *map(registry.backend_named, catalog.BACKENDS))
         for parameter in inspect.signature(function).parameters.values()
         if parameter.kind is parameter.KEYWORD_ONLY
     }

@@ -16,7 +16,7 @@ class FakeMemory(Memory):
         device.blocks[self.ptr] = np.full(nbytes, 0xA5, np.uint8)
         device.events.append("allocate")
 
-    def _release(self):
+    def on_release(self):
         del self.device.blocks[self.ptr]
         self.device.events.append("free")
 
@@ -25,7 +25,7 @@ class FakeDevice(fdhw.Device):
     """Logs what it is asked in ``events``, and fails on any use of memory that it has freed."""
 
     kind = "fake"
-    _max_bytes = 2**32 - 1
+    max_bytes = 2**32 - 1
 
     def __init__(self, index=0, room=2**20):
         self.blocks, self.events = {}, []
@@ -33,36 +33,36 @@ class FakeDevice(fdhw.Device):
         super().__init__(index, "Fake", room, space=id(self))
 
     def synchronize(self):
-        self._check_open()
+        self.check_open()
 
     def bytes_of(self, array):
-        base, offset = divmod(array._memory.ptr + array._offset, 2**32)
+        base, offset = divmod(array.memory.ptr + array.offset, 2**32)
         return self.blocks[base * 2**32][offset : offset + array.nbytes]
 
-    def _allocate(self, nbytes):
+    def on_allocate(self, nbytes):
         if nbytes > self.memory:
             raise fdhw.OutOfMemoryError("allocate")
         return FakeMemory(self, nbytes)
 
-    def _write(self, target, source):
+    def on_write(self, target, source):
         assert source.flags.c_contiguous and source.flags.aligned and source.dtype.isnative
         self.events.append("write")
         self.bytes_of(target)[:] = source.reshape(-1).view(np.uint8)
 
-    def _read(self, source, target):
+    def on_read(self, source, target):
         assert target.flags.carray and target.dtype.isnative
         self.events.append("read")
         target.reshape(-1).view(np.uint8)[:] = self.bytes_of(source)
 
-    def _copy(self, target, source):
+    def on_copy(self, target, source):
         assert not np.shares_memory(self.bytes_of(target), self.bytes_of(source))
         self.events.append("copy")
         self.bytes_of(target)[:] = self.bytes_of(source)
 
-    def _fill(self, target, pattern):
+    def on_fill(self, target, pattern):
         self.bytes_of(target)[:] = np.frombuffer(pattern * target.size, np.uint8)
 
-    def _release(self):
+    def on_release(self):
         self.events.append("close")
 
 
@@ -73,7 +73,7 @@ class Arithmetic(fdhw.Backend):
 
     def __init__(self, source=None, *, device=0, cast=False):
         self.closes = 0
-        with self.device_type._lease(device) as leased:
+        with self.device_type.acquire(device) as leased:
             super().__init__(
                 inputs=[
                     TensorInfo("x", (-1, 3), "float32"),
@@ -96,7 +96,7 @@ class Arithmetic(fdhw.Backend):
         return [x + q, half + half]
 
     def on_clone(self):
-        return type(self)(device=self.device, cast=self._cast)
+        return type(self)(device=self.device, cast=self.declared_tensors.inputs.cast)
 
     def on_close(self):
         self.closes += 1

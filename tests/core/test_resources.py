@@ -18,7 +18,7 @@ class Node(Resource):
         self.log, self.name, self.fails = log, name, fails
         super().__init__(parent)
 
-    def _release(self):
+    def on_release(self):
         self.log.append(self.name)
         if self.fails:
             raise DriverError("free")
@@ -50,12 +50,12 @@ def test_a_hold_puts_off_the_release_but_not_the_close():
     log = []
     parent = Node(log, "parent")
     child = Node(log, "child", parent)
-    child._hold()
+    child.hold()
     parent.close()
     assert child.closed and not log and child in unreleased()
     with pytest.raises(ClosedError):
-        child._hold()
-    child._drop()
+        child.hold()
+    child.drop()
     assert log == ["child", "parent"] and child not in unreleased()
 
 
@@ -89,11 +89,11 @@ def test_racing_users_and_closers_release_once_and_never_early():
         for node in nodes:
             start.wait(30)
             with contextlib.suppress(ClosedError):
-                node._hold()
+                node.hold()
                 if closes:
                     node.close()
                 assert not node.log
-                node._drop()
+                node.drop()
 
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-6)
@@ -112,7 +112,7 @@ def test_exit_releases_in_order_and_a_forked_child_releases_nothing():
         from fdhw.resources import Resource
 
         class Node(Resource):
-            def _release(self):
+            def on_release(self):
                 print(self.name, flush=True)
 
         device = Node()
@@ -120,7 +120,7 @@ def test_exit_releases_in_order_and_a_forked_child_releases_nothing():
         device.name, array.name, array.itself = "device", "array", array
         if os.fork() == 0:
             try:
-                array._hold()
+                array.hold()
             except ClosedError as error:
                 print("fork" in str(error), flush=True)
             own = Node()

@@ -123,10 +123,10 @@ class Learner(fdhw.Backend):
     def __init__(self, source):
         super().__init__(inputs=[], outputs=[])
 
-    def _admit_inputs(self, given, held):
+    def on_bind(self, given):
         if not self.inputs:
             self.declare(*[[fdhw.TensorInfo(name) for name in given]] * 2)
-        return super()._admit_inputs(given, held)
+        return given
 
     def on_infer(self, inputs, out):
         return [array.copy() for array in inputs]

@@ -12,7 +12,7 @@ from typing import Any
 from numpy import ndarray
 
 from fdhw import libraries
-from fdhw.arrays import DeviceArray, Memory
+from fdhw.arrays import DeviceArray
 from fdhw.backends import portable
 from fdhw.backends.arguments import Array
 from fdhw.backends.base import Backend
@@ -20,15 +20,14 @@ from fdhw.backends.isolation.channel import Place
 from fdhw.backends.isolation.child import GRACE
 from fdhw.backends.isolation.device import IsolatedDevice, check_reachable, locate
 from fdhw.backends.isolation.facts import Declaration, ModelFacts
-from fdhw.backends.isolation.layout import Layout, have_same_forms, refill
+from fdhw.backends.isolation.repeating import LastCall, have_same_forms, refill
 from fdhw.backends.isolation.supervisor import Call, Origin, Supervisor, working_folder
 from fdhw.backends.learning import is_flat, map_arrays
-from fdhw.backends.timing import BenchmarkResult
+from fdhw.backends.timing import BenchmarkResult, Timer
 from fdhw.cpu import CpuDevice
 from fdhw.device import Device
 from fdhw.errors import InputError
 from fdhw.info import TensorInfo
-from fdhw.options import flag, integer
 from fdhw.sources import Source
 
 
@@ -45,14 +44,10 @@ def load_isolated(source: Source, timeout: object, options: dict[str, Any]) -> I
     return IsolatedBackend(supervisor, portable.pack_source(source), options, seconds)
 
 
-class _Verbatim(list[Any]):
-    """Holds a whole call that only the real backend can take apart, such as a nested one."""
-
-
 class IsolatedBackend(Backend):
     """A model in another process. Its backend's own attributes and methods are passed on."""
 
-    _may_write_over_inputs = True  # the real backend sees to it
+    may_write_over_inputs = True  # the real backend sees to it
 
     def __init__(
         self,
@@ -68,7 +63,7 @@ class IsolatedBackend(Backend):
         with ExitStack() as leases, ExitStack() as undo:
             devices = [] if isinstance(source, bytes) else [source.device]
             if isinstance(chosen, Device):
-                devices = [leases.enter_context(chosen._lease(chosen))]
+                devices = [leases.enter_context(chosen.acquire(chosen))]
             self._origin, facts = self._create(source, options)
             undo.callback(supervisor.destroy, self._origin, timeout)
             device: Device | None
@@ -76,9 +71,10 @@ class IsolatedBackend(Backend):
                 device = chosen if isinstance(chosen, CpuDevice) else None
             else:
                 device = self._stand_in_for_device(devices, facts.device_keys)
-                leases.enter_context(device._lease(device))
-            inputs, outputs, self._shown_inputs, self._shown_outputs = facts.declaration
-            self._may_learn = self._may_nest = facts.may_learn
+                leases.enter_context(device.acquire(device))
+            self._adopt(facts.declaration)
+            inputs, outputs = facts.declaration[:2]
+            self._binds = facts.may_learn
             self._by_name = False
             metadata = pickle.loads(facts.metadata)
             super().__init__(
@@ -90,18 +86,18 @@ class IsolatedBackend(Backend):
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
         """What the model takes, in order."""
-        return self._shown_inputs
+        return self._declaration.shown_inputs
 
     @property
     def outputs(self) -> tuple[TensorInfo, ...]:
         """What the model gives, in order."""
-        return self._shown_outputs
+        return self._declaration.shown_outputs
 
     @property
     def pid(self) -> int | None:
         """The id of the child process, or ``None`` between a crash and the next call."""
         child = self._supervisor.child
-        return None if self._closed or child is None or child.closed else child.pid
+        return None if self.closed or child is None or child.closed else child.pid
 
     @property
     def timeout(self) -> float | None:
@@ -111,32 +107,30 @@ class IsolatedBackend(Backend):
     @timeout.setter
     def timeout(self, seconds: float | None) -> None:
         self._timeout = _seconds(seconds)
-        if isinstance(self._device, IsolatedDevice):
-            self._device._timeout = self._timeout
+        if isinstance(self.device, IsolatedDevice):
+            self.device._timeout = self._timeout
 
-    def benchmark(
-        self, inputs: Any, *, warmup: int = 50, repeats: int = 100, include_transfers: bool = False
-    ) -> BenchmarkResult:
-        """Time the model inside the child or, with transfers, from numpy to numpy here."""
-        if flag("include_transfers", include_transfers):
-            return super().benchmark(inputs, warmup=warmup, repeats=repeats, include_transfers=True)
-        warmup, repeats = integer("warmup", warmup), integer("repeats", repeats, 1)
-        held: list[Memory] = []
-        with self._exclusive():
-            try:
-                arrays = self._admit_inputs(inputs, held)
-                with self._supervisor.call(self._timeout) as call:
-                    request = self._origin.key, self._send(call, arrays), warmup, repeats
-                    result: BenchmarkResult = self._answers(call.ask("benchmark", *request))
-                    return result
-            finally:
-                for memory in held:
-                    memory._drop()
-
-    def on_infer(self, inputs: Sequence[Any], out: Sequence[Any]) -> Sequence[Array]:
-        no_targets = out is self._no_targets  # asked now: the run may change the declaration
+    def on_bind(self, inputs: object) -> object:
+        """Leave to the real backend a call that only it can take apart, or must learn from."""
+        if not self._binds or ((flat := is_flat(inputs)) and self._matches_declaration(inputs)):
+            return inputs
+        arrays: list[Array] = []
         with self._supervisor.call(self._timeout) as call:
-            last = call.channel.layout
+
+            def refer(item: object) -> Place | None:
+                if not isinstance(item, ndarray | DeviceArray):
+                    return None
+                arrays.append(item)
+                return locate(call, item)
+
+            packed = portable.dumps(map_arrays(self, inputs, lambda x: x), "the call", refer)
+            bound = self._answers(call.ask("bind", self._origin.key, packed))
+        self._by_name = not flat or isinstance(inputs, Mapping)  # a new child must learn the same
+        return portable.loads(bound, arrays.__getitem__)
+
+    def on_infer(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
+        with self._supervisor.call(self._timeout) as call:
+            last = call.channel.last_call
             if (
                 last is not None
                 and last.key == self._origin.key
@@ -148,27 +142,33 @@ class IsolatedBackend(Backend):
                 results = last.results if outcome is None else self._views(call, outcome)
             else:
                 results = self._infer_afresh(call, inputs, out)
-            if no_targets:
+            if len(results) != len(out):  # the model has learned its outputs in this run
                 return [result.copy() for result in results]
             return list(map(_delivered, results, out))
 
-    def on_enqueue(self, inputs: Sequence[Any], out: Sequence[Any]) -> Sequence[Array]:
-        if not isinstance(self._device, IsolatedDevice):
+    def on_enqueue(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
+        if not isinstance(self.device, IsolatedDevice):
             return self.on_infer(inputs, out)
         with self._supervisor.call(self._timeout) as call:
-            targets = dict(zip(self._outputs.names, out, strict=True))
+            targets: dict[str, Any] = dict(zip(self._output_names, out, strict=True))
             request = self._origin.key, self._send(call, inputs), self._room_for(call, out)
             answers = self._answers(call.ask("enqueue", *request))
             return [
                 targets[name] if answer is None else self._receive(call, answer)
-                for name, answer in zip(self._outputs.names, answers, strict=True)
+                for name, answer in zip(self._output_names, answers, strict=True)
             ]
 
     def on_synchronize(self) -> None:
         with self._supervisor.call(self._timeout) as call:
             call.ask("synchronize", self._origin.key)
 
-    def on_clone(self, **options: Any) -> Any:
+    def on_benchmark(self, inputs: Sequence[Array], timer: Timer) -> BenchmarkResult:
+        with self._supervisor.call(self._timeout) as call:
+            request = self._origin.key, self._send(call, inputs), timer.warmup, timer.repeats
+            result: BenchmarkResult = self._answers(call.ask("benchmark", *request))
+            return result
+
+    def on_clone(self, **options: object) -> IsolatedBackend:
         return IsolatedBackend(self._supervisor, self, options, self._timeout)
 
     def on_close(self) -> None:
@@ -182,7 +182,7 @@ class IsolatedBackend(Backend):
             raise AttributeError(f"an isolated {title} has no attribute {name!r}")
         if is_method:
             return partial(self._invoke, name)
-        with self._exclusive(), self._supervisor.call(self._timeout) as call:
+        with self.exclusively(), self._supervisor.call(self._timeout) as call:
             return self._unpack(call, call.ask("get", self._origin.key, name))
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -227,61 +227,47 @@ class IsolatedBackend(Backend):
                 return device
         return IsolatedDevice(self._supervisor, self._origin, self._timeout)
 
-    def _admit_inputs(self, given: Any, held: list[Memory]) -> list[Any]:
-        nested = self._may_nest and not is_flat(given)
-        if self._may_learn and (nested or not self._foresees(given)):
-            with self._supervisor.call(self._timeout) as call:
-                self._update(call.ask("learn", self._origin.key, self._pack(call, given)))
-            self._by_name = isinstance(given, Mapping)  # a new child must learn the same
-        return _Verbatim([given]) if nested else Backend._admit_inputs(self, given, held)
-
-    def _foresees(self, given: Any) -> bool:
+    def _matches_declaration(self, given: object) -> bool:
+        inputs, outputs = self.declared_tensors
         try:
-            self._inputs.in_order(given)
+            inputs.in_order(given)
         except InputError:
             return False
-        return bool(self._outputs.names)
+        return bool(outputs.names)
 
-    def _update(self, declaration: Declaration) -> None:
-        inputs, outputs, self._shown_inputs, self._shown_outputs = declaration
-        self._may_learn = False
-        if (inputs, outputs) != (self._inputs.infos, self._outputs.infos):
-            self.declare(inputs, outputs)
+    def _adopt(self, declaration: Declaration) -> None:
+        self._declaration = declaration
+        self._input_names = [info.name for info in declaration.inputs]
+        self._output_names = [info.name for info in declaration.outputs]
 
-    def _pack(self, call: Call, given: Any) -> bytes:
-        def refer(item: object) -> Place | None:
-            return locate(call, item) if isinstance(item, ndarray | DeviceArray) else None
-
-        return portable.dumps(map_arrays(self, given, lambda array: array), "the call", refer)
-
-    def _send(self, call: Call, inputs: Sequence[Array]) -> Any:
-        if isinstance(inputs, _Verbatim):
-            return self._pack(call, inputs[0])
+    def _send(self, call: Call, inputs: Sequence[Array]) -> list[Place] | dict[str, Place]:
         places = [locate(call, array) for array in inputs]
-        return dict(zip(self._inputs.names, places, strict=True)) if self._by_name else places
+        return dict(zip(self._input_names, places, strict=True)) if self._by_name else places
 
-    def _room_for(self, call: Call, out: Sequence[Any]) -> dict[str, Place]:
+    def _room_for(self, call: Call, out: Sequence[Array | None]) -> dict[str, Place]:
         return {
             name: locate(call, target)
             if isinstance(target, DeviceArray)
             else call.channel.reserve(target.shape, target.dtype)
-            for name, target in zip(self._outputs.names, out, strict=True)
+            for name, target in zip(self._output_names, out, strict=True)
             if target is not None
         }
 
-    def _infer_afresh(self, call: Call, inputs: Sequence[Any], out: Sequence[Any]) -> list[Any]:
-        sent, room, outputs = self._send(call, inputs), self._room_for(call, out), self._outputs
+    def _infer_afresh(
+        self, call: Call, inputs: Sequence[Array], out: Sequence[Array | None]
+    ) -> list[Any]:
+        sent, room = self._send(call, inputs), self._room_for(call, out)
+        before = self._declaration[:2]
         results = self._views(call, call.ask("infer", self._origin.key, sent, room))
         on_device = any(isinstance(array, DeviceArray) for array in (*inputs, *out))
-        if not on_device and outputs is self._outputs and not isinstance(inputs, _Verbatim):
-            views = [
-                call.channel.view(place) for place in (sent.values() if self._by_name else sent)
-            ]
+        if not on_device and before == self._declaration[:2]:
+            places = sent.values() if isinstance(sent, dict) else sent
+            views = [call.channel.view(place) for place in places]
             if room:
                 out = [
                     None if each is None else view for each, view in zip(out, results, strict=True)
                 ]
-            call.channel.layout = Layout(self._origin.key, views, out, results)
+            call.channel.last_call = LastCall(self._origin.key, views, out, results)
         return results
 
     def _views(self, call: Call, outcome: Any) -> list[Any]:
@@ -292,16 +278,18 @@ class IsolatedBackend(Backend):
     def _answers(self, outcome: tuple[Declaration | None, Any]) -> Any:
         declaration, answers = outcome
         if declaration is not None:
-            self._update(declaration)
+            if declaration[:2] != self._declaration[:2]:
+                self.declare(declaration.inputs, declaration.outputs)
+            self._adopt(declaration)
         return answers
 
     def _invoke(self, name: str, /, *positional: object, **keywords: object) -> Any:
-        with self._exclusive(), self._supervisor.call(self._timeout) as call:
+        with self.exclusively(), self._supervisor.call(self._timeout) as call:
 
             def refer(item: object) -> object:
                 if not isinstance(item, DeviceArray):
                     return None
-                if (on_host := item._host_view()) is not None:
+                if (on_host := item.host_view()) is not None:
                     return locate(call, on_host)
                 check_reachable(item, self._supervisor, f"an argument of {name}()")
                 return locate(call, item)
@@ -311,21 +299,26 @@ class IsolatedBackend(Backend):
             return self._unpack(call, answer)
 
     def _unpack(self, call: Call, answer: bytes) -> Any:
-        return portable.loads(answer, lambda kept: self._keep_on_device(self._receive(call, kept)))
+        def keep(kept: tuple[Place, int]) -> DeviceArray:
+            array = self._receive(call, kept)
+            self.own(array.memory)
+            return array
 
-    def _receive(self, call: Call, kept: Any) -> DeviceArray:
-        device: Any = self._device
+        return portable.loads(answer, keep)
+
+    def _receive(self, call: Call, kept: tuple[Place, int]) -> DeviceArray:
+        device: Any = self.device
         array: DeviceArray = device._receive(call.child, kept)
         return array
 
-    def _close_unattended(self) -> None:
-        if self._lock.acquire(timeout=1):
-            self._lock.release()
+    def close_unattended(self) -> None:
+        if self.call_lock.acquire(timeout=1):
+            self.call_lock.release()
         else:  # a daemon thread's hung call must not keep the program from ending
-            self._interrupt()
-        super()._close_unattended()
+            self.interrupt()
+        super().close_unattended()
 
-    def _interrupt(self) -> None:
+    def interrupt(self) -> None:
         """Make a call in progress on another thread end now."""
         if (child := self._supervisor.child) is not None:
             child.kill("was killed because its calls were cancelled")

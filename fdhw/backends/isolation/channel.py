@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from fdhw.backends.isolation.layout import Layout
+from fdhw.backends.isolation.repeating import LastCall
 from fdhw.dtypes import as_dtype
 from fdhw.errors import OutOfMemoryError
 from fdhw.host import HostArray
@@ -53,7 +53,7 @@ class Channel:
         self.link = link
         self.memory = memory
         self.used = _ALIGNMENT
-        self.layout: Layout | None = None  # of the last call, if the next may repeat it
+        self.last_call: LastCall | None = None  # if the next may repeat it
         self._map = mmap.mmap(memory, 0)
         self._limit_waits(None)  # whatever the program's default is
 
@@ -86,7 +86,7 @@ class Channel:
         if message is None:
             self.link.sendall(_NOTHING, socket.MSG_NOSIGNAL)
             return
-        self.layout = None
+        self.last_call = None
         data = pickle.dumps((self.used, message), pickle.HIGHEST_PROTOCOL)
         self.link.sendall(_LENGTH.pack(len(data)) + data, socket.MSG_NOSIGNAL)
 
@@ -99,7 +99,7 @@ class Channel:
             first = self._wait_for_progress(start)
         if first == _NOTHING:
             return None
-        self.layout = None
+        self.last_call = None
         data: bytes | bytearray = first
         while len(data) < _LENGTH.size or len(data) < _LENGTH.size + _LENGTH.unpack_from(data)[0]:
             more = self.link.recv(_SMALL) if data else b""
@@ -146,7 +146,7 @@ class Channel:
         """Let go of this end."""
         self.link.close()
         os.close(self.memory)
-        self.layout = None
+        self.last_call = None
         del self._map  # unmapped with its last view
 
     def _remap(self) -> None:

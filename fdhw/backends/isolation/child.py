@@ -32,7 +32,7 @@ from fdhw.backends.isolation.server import main; main(sys.argv[1])"""
 class Child(Resource):
     """A process that runs ``server.main``. Once it has crashed, this is closed."""
 
-    _noun = "isolated process"
+    noun = "isolated process"
 
     def __init__(self, folder: str | None, environment: Mapping[str, str], path: list[str]) -> None:
         self.dropped: deque[int] = deque()  # device memory to free along with the next request
@@ -80,7 +80,7 @@ class Child(Resource):
         self._idle.append(channel)
 
     def ask(self, channel: Channel, limit: float | None, request: tuple[Any, ...]) -> Any:
-        """Run a method of ``server.Session``, given with its arguments, and return its result.
+        """Run a method of ``server.Responder``, given with its arguments, and return its result.
 
         No request repeats the channel's last, and gives ``None`` if the reply is as it was.
         """
@@ -131,7 +131,7 @@ class Child(Resource):
             _join(self._keeper, GRACE)
         _join(self._relay, 1.0)
 
-    def _release(self) -> None:
+    def on_release(self) -> None:
         links = [self._control, *(channel.link for channel in self._channels)]
         for link in links:
             with suppress(OSError):

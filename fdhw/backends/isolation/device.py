@@ -25,14 +25,14 @@ class _RemoteMemory(Memory):
         self.child = child
         self.number = number
         super().__init__(device, ptr, nbytes)
-        child._own(self)
+        child.own(self)
 
-    def _release(self) -> None:
+    def on_release(self) -> None:
         self.child.dropped.append(self.number)
 
-    def _closed_error(self) -> ClosedError:
-        if self.child.verdict is None or self._forked:
-            return super()._closed_error()
+    def closed_error(self) -> ClosedError:
+        if self.child.verdict is None or self.forked:
+            return super().closed_error()
         return ClosedError(f"this device array was lost: its process {self.child.verdict}")
 
 
@@ -45,10 +45,10 @@ class IsolatedDevice(Device):
         self._origin, facts = supervisor.create(
             "open_device", model.key, limit=model.limit, needs=[model]
         )
-        vars(self).update(kind=facts.kind, _max_bytes=facts.max_bytes, _members=facts.attributes)
+        vars(self).update(kind=facts.kind, max_bytes=facts.max_bytes, _members=facts.attributes)
         space = supervisor, facts.kind, facts.index
         super().__init__(facts.index, facts.name, facts.memory, space=space)
-        self._closes_when_vacant = True
+        self.closes_when_unused = True
 
     def synchronize(self) -> None:
         """Wait until the device has finished the work that it was given."""
@@ -63,12 +63,8 @@ class IsolatedDevice(Device):
         return f"{super().__repr__()[:-1]}, isolated>"
 
     def _ask(self, operation: str, *arguments: object) -> Any:
-        self._hold()
-        try:
-            with self._supervisor.call(self._timeout) as call:
-                return call.ask(operation, self._origin.key, *arguments)
-        finally:
-            self._drop()
+        with self.held(), self._supervisor.call(self._timeout) as call:
+            return call.ask(operation, self._origin.key, *arguments)
 
     def _receive(self, child: Child, kept: tuple[Place, int]) -> DeviceArray:
         """Return an array that stands for one that the child has kept."""
@@ -77,36 +73,36 @@ class IsolatedDevice(Device):
         memory = _RemoteMemory(self, child, number or 0, ptr, math.prod(shape) * dtype.itemsize)
         return DeviceArray(self, memory, shape, dtype)
 
-    def _allocate(self, nbytes: int) -> Memory:
+    def on_allocate(self, nbytes: int) -> Memory:
         with self._supervisor.call(self._timeout) as call:
-            return self._receive(call.child, call.ask("allocate", self._origin.key, nbytes))._memory
+            return self._receive(call.child, call.ask("allocate", self._origin.key, nbytes)).memory
 
-    def _write(self, target: DeviceArray, source: Array) -> None:
+    def on_write(self, target: DeviceArray, source: Array) -> None:
         with self._supervisor.call(self._timeout) as call:
             call.ask("copy", locate(call, target), locate(call, source))
 
-    _copy = _write
+    on_copy = on_write
 
-    def _read(self, source: DeviceArray, target: HostArray) -> None:
+    def on_read(self, source: DeviceArray, target: HostArray) -> None:
         with self._supervisor.call(self._timeout) as call:
             place = call.channel.reserve(source.shape, source.dtype)
             call.ask("copy", place, locate(call, source))
             target[...] = call.channel.view(place)
 
-    def _fill(self, target: DeviceArray, pattern: bytes) -> None:
+    def on_fill(self, target: DeviceArray, pattern: bytes) -> None:
         with self._supervisor.call(self._timeout) as call:
             element = call.channel.put(np.frombuffer(pattern, target.dtype))
             call.ask("fill", locate(call, target), element)
 
-    def _borrow(self, ptr: int, nbytes: int, owner: object) -> Memory:
+    def on_borrow(self, ptr: int, nbytes: int, owner: object) -> Memory:
         raise InputError("an isolated device cannot borrow memory: it is open in another process")
 
-    def _adopt_device_array(self, value: Any, what: str, *, writable: bool) -> Array | None:
+    def adopt_device_array(self, value: object, what: str, *, writable: bool) -> Array | None:
         if isinstance(value, DeviceArray) and value.device.kind != "cpu":
             check_reachable(value, self._supervisor, what)
-        return super()._adopt_device_array(value, what, writable=writable)
+        return super().adopt_device_array(value, what, writable=writable)
 
-    def _release(self) -> None:
+    def on_release(self) -> None:
         self._supervisor.destroy(self._origin, self._timeout)
 
 
@@ -121,7 +117,7 @@ def locate(call: Call, array: Array) -> Place:
     """Return where the child finds ``array``. One on the host is copied to shared memory."""
     if not isinstance(array, DeviceArray):
         return call.channel.put(array)
-    memory: Any = array._memory
-    if memory._closed or memory.child is not call.child:
-        raise memory._closed_error()
-    return memory.number, array._offset, array._shape, name_of(array._dtype)
+    memory: Any = array.memory
+    if memory.closed or memory.child is not call.child:
+        raise memory.closed_error()
+    return memory.number, array.offset, array.shape, name_of(array.dtype)

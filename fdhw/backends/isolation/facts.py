@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from dataclasses import dataclass
 from types import FunctionType
+from typing import NamedTuple
 
 from fdhw.backends import portable
 from fdhw.backends.base import Backend
@@ -13,9 +14,22 @@ from fdhw.cpu import CpuDevice
 from fdhw.device import Device
 from fdhw.info import TensorInfo
 
-# The inputs and outputs that calls are held to, then those that the model shows. They differ for
-# a model that learns as it runs.
-Declaration = tuple[tuple[TensorInfo, ...], ...]
+# What the base classes set on an instance. A stand-in has its own.
+_BOOKKEEPING = {"call_lock", "closes_when_unused", "holds", "space"}
+
+
+class Declaration(NamedTuple):
+    """The tensors that calls are held to, then those shown, which differ for one that learns."""
+
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    shown_inputs: tuple[TensorInfo, ...]
+    shown_outputs: tuple[TensorInfo, ...]
+
+    @classmethod
+    def of(cls, model: Backend) -> Declaration:
+        inputs, outputs = model.declared_tensors
+        return cls(inputs.infos, outputs.infos, model.inputs, model.outputs)
 
 
 @dataclass(frozen=True)
@@ -37,9 +51,9 @@ class ModelFacts:
         return cls(
             model.name,
             type(model).__name__,
-            declaration_of(model),
+            Declaration.of(model),
             portable.dumps(model.metadata, "the model's metadata"),
-            model._cast,
+            model.declared_tensors.inputs.cast,
             may_learn(model),
             _members(model, Backend),
             isinstance(model.device, CpuDevice),
@@ -62,19 +76,14 @@ class DeviceFacts:
     def of(cls, device: Device) -> DeviceFacts:
         attributes = [name for name, method in _members(device, Device).items() if not method]
         return cls(
-            device.kind, device.index, device.name, device.memory, device._max_bytes, attributes
+            device.kind, device.index, device.name, device.memory, device.max_bytes, attributes
         )
-
-
-def declaration_of(model: Backend) -> Declaration:
-    """Return a model's inputs and outputs as they are now."""
-    return model._inputs.infos, model._outputs.infos, model.inputs, model.outputs
 
 
 def _members(item: object, base: type) -> dict[str, bool]:
     methods = FunctionType, classmethod, staticmethod
     return {
         name: isinstance(inspect.getattr_static(item, name, None), methods)
-        for name in set(dir(item)) - set(dir(base))
+        for name in set(dir(item)) - set(dir(base)) - _BOOKKEEPING
         if not name.startswith("_")
     }

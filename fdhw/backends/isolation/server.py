@@ -14,23 +14,22 @@ import socket
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
-from fdhw.arrays import DeviceArray, Memory
+from fdhw.arrays import DeviceArray
 from fdhw.backends import portable, registry
 from fdhw.backends.arguments import Array
 from fdhw.backends.base import Backend
 from fdhw.backends.isolation.channel import Channel, Place, dtype_named, name_of
-from fdhw.backends.isolation.facts import Declaration, DeviceFacts, ModelFacts, declaration_of
-from fdhw.backends.isolation.layout import Layout, refill
+from fdhw.backends.isolation.facts import Declaration, DeviceFacts, ModelFacts
+from fdhw.backends.isolation.repeating import LastCall, refill
 from fdhw.backends.isolation.reports import RecordWriter, pack_error
 from fdhw.backends.learning import may_learn
-from fdhw.backends.timing import BenchmarkResult, measure
+from fdhw.backends.timing import BenchmarkResult, Timer
 from fdhw.errors import UnavailableError
 
-Inputs = list[Place] | dict[str, Place] | bytes  # bytes: a pickled call that refers to places
+Places = list[Place] | dict[str, Place]
 # The model's declaration if that is new, and where each result is.
 Outcome = tuple[Declaration | None, list[Any]]
 
@@ -62,14 +61,14 @@ class Store:
         self.numbers = itertools.count()
 
 
-class Session:
+class Responder:
     """Serves one channel. The public methods other than ``serve`` are the parent's requests."""
 
     def __init__(self, channel: Channel, store: Store) -> None:
         self._channel = channel
         self._store = store
         self._objects = store.objects
-        self._last: Layout | None = None
+        self._last: LastCall | None = None
         self._room_taken = 0  # by its inputs and its ``out``
 
     def serve(self) -> None:
@@ -104,7 +103,7 @@ class Session:
     def open_device(self, key: int, model: int) -> DeviceFacts:
         device = self._objects[model].device
         closer = self._store.closers[key] = ExitStack()
-        self._objects[key] = closer.enter_context(device._lease(device))
+        self._objects[key] = closer.enter_context(device.acquire(device))
         return DeviceFacts.of(device)
 
     def close(self, key: int) -> None:
@@ -113,12 +112,23 @@ class Session:
         if closer := self._store.closers.pop(key, None):
             closer.close()
 
-    def learn(self, key: int, inputs: Inputs) -> Declaration:
-        """Show the model a call, without running it."""
-        with self._admitted(key, inputs):
-            return declaration_of(self._objects[key])
+    def bind(self, key: int, call: bytes) -> tuple[Declaration | None, bytes]:
+        """Return a call's inputs flat, where a number stands for one of the arrays it came with."""
+        model: Backend = self._objects[key]
+        arrays: list[Array] = []
 
-    def infer(self, key: int, inputs: Inputs, out: dict[str, Place]) -> Outcome:
+        def receive(place: Place) -> Array:
+            arrays.append(self._array(place))
+            return arrays[-1]
+
+        with model.exclusively():
+            bound = model.on_bind(portable.loads(call, receive))
+            flat = model.declared_tensors.inputs.in_order(bound)
+        numbers = {id(array): number for number, array in enumerate(arrays)}
+        packed = portable.dumps(flat, "the call", lambda item: numbers.get(id(item)))
+        return self._changed_declaration(key), packed
+
+    def infer(self, key: int, inputs: Places, out: dict[str, Place]) -> Outcome:
         model: Backend = self._objects[key]
         arrays = self._arrays(inputs)
         places = self._room_for_results(model, arrays, out)
@@ -127,27 +137,28 @@ class Session:
         results = model.infer(arrays, out=targets)
         answers = [places.get(name) or self._channel.put(results[name]) for name in results]
         given = inputs.values() if isinstance(inputs, dict) else inputs
-        if not isinstance(given, bytes) and all(place[0] is None for place in (*given, *answers)):
+        if all(place[0] is None for place in (*given, *answers)):
             views = [
                 results[name] if name in places else self._channel.view(place)
                 for name, place in zip(results, answers, strict=True)
             ]
-            self._last = Layout(key, arrays, targets, views)
-        return self._news(key), answers
+            self._last = LastCall(key, arrays, targets, views)
+        return self._changed_declaration(key), answers
 
-    def enqueue(self, key: int, inputs: Inputs, out: dict[str, Place]) -> Outcome:
+    def enqueue(self, key: int, inputs: Places, out: dict[str, Place]) -> Outcome:
         results = self._objects[key].enqueue(self._arrays(inputs), out=self._arrays(out) or None)
         answers = [None if name in out else self._keep_array(results[name]) for name in results]
-        return self._news(key), answers
+        return self._changed_declaration(key), answers
 
     def benchmark(
-        self, key: int, inputs: Inputs, warmup: int, repeats: int
+        self, key: int, inputs: Places, warmup: int, repeats: int
     ) -> tuple[Declaration | None, BenchmarkResult]:
         """Time the model as ``Backend.benchmark`` does, giving each run the whole timeout."""
-        report_progress = self._channel.report_progress
-        with self._admitted(key, inputs) as arrays, self._objects[key]._resident(arrays) as step:
-            result = measure(lambda: (step(), report_progress()), warmup, repeats)
-        return self._news(key), result
+        model: Backend = self._objects[key]
+        timer = Timer(warmup, repeats, self._channel.report_progress)
+        with model.admitted(self._arrays(inputs)) as arrays:
+            result = model.on_benchmark(arrays, timer)
+        return self._changed_declaration(key), result
 
     def synchronize(self, key: int) -> None:
         self._objects[key].synchronize()
@@ -190,13 +201,13 @@ class Session:
         except Exception as error:
             return False, pack_error(error)
 
-    def _repeat(self, last: Layout) -> tuple[bool, Outcome] | None:
+    def _repeat(self, last: LastCall) -> tuple[bool, Outcome] | None:
         results = list(self._objects[last.key].infer(last.inputs, out=last.out).values())
-        news = self._news(last.key)
-        if news is None and refill(last.results, results):
+        declaration = self._changed_declaration(last.key)
+        if declaration is None and refill(last.results, results):
             return None
         self._channel.used = self._room_taken
-        return True, (news, [self._channel.put(result) for result in results])
+        return True, (declaration, [self._channel.put(result) for result in results])
 
     def _options(self, packed: dict[str, bytes], device: int | None) -> dict[str, Any]:
         options = portable.unpack_options(packed)
@@ -216,7 +227,7 @@ class Session:
         return (number, 0, array.shape, name_of(array.dtype)), ptr
 
     def _refer(self, item: object) -> tuple[Place, int] | None:
-        on_device = isinstance(item, DeviceArray) and item._host_view() is None
+        on_device = isinstance(item, DeviceArray) and item.host_view() is None
         return self._keep_array(item) if on_device else None  # type: ignore[arg-type]
 
     def _array(self, place: Place) -> Array:
@@ -226,48 +237,34 @@ class Session:
         whole, dtype = self._store.arrays[number], dtype_named(name)
         if not offset and shape == whole.shape and dtype == whole.dtype:
             return whole
-        return type(whole)(whole.device, whole._memory, shape, dtype, whole._offset + offset)
+        return type(whole)(whole.device, whole.memory, shape, dtype, whole.offset + offset)
 
-    def _arrays(self, places: Inputs) -> Any:
-        if isinstance(places, bytes):
-            return portable.loads(places, self._array)
+    def _arrays(self, places: Places) -> Any:
         if isinstance(places, dict):
             return {name: self._array(place) for name, place in places.items()}
         return [self._array(place) for place in places]
 
-    @contextmanager
-    def _admitted(self, key: int, inputs: Inputs) -> Iterator[list[Any]]:
-        model: Backend = self._objects[key]
-        held: list[Memory] = []
-        with model._exclusive():
-            try:
-                yield model._admit_inputs(self._arrays(inputs), held)
-            finally:
-                for memory in held:
-                    memory._drop()
-
-    def _news(self, key: int) -> Declaration | None:
-        declaration = declaration_of(self._objects[key])
+    def _changed_declaration(self, key: int) -> Declaration | None:
+        declaration = Declaration.of(self._objects[key])
         if declaration == self._store.declared.get(key):
             return None
         self._store.declared[key] = declaration
         return declaration
 
     def _room_for_results(
-        self, model: Backend, inputs: Any, out: dict[str, Place]
+        self, model: Backend, inputs: object, out: dict[str, Place]
     ) -> dict[str, Place]:
         """Add to ``out`` room for large results of a foretold shape, to be written in place."""
-        if may_learn(model) or len(inputs) != len(model._inputs.names):
+        if may_learn(model):
             return out
-        if (shapes := [array.shape for array in inputs]) != model._shapes:
-            with model._exclusive():
-                model._change_shapes(shapes)
+        with model.admitted(inputs):
+            outputs = model.declared_tensors.outputs
         places = dict(out)
-        for info, shape in zip(model._outputs.infos, model._result_shapes, strict=False):
-            if shape is None or info.dtype is None or -1 in shape or info.name in out:
+        for name, (dtype, shape) in zip(outputs.names, outputs.forms, strict=True):
+            if shape is None or dtype is None or -1 in shape or name in out:
                 continue
-            if math.prod(shape) * info.dtype.itemsize >= _WORTH_PLACING:
-                places[info.name] = self._channel.reserve(shape, info.dtype)
+            if math.prod(shape) * dtype.itemsize >= _WORTH_PLACING:
+                places[name] = self._channel.reserve(shape, dtype)
         return places
 
 
@@ -292,13 +289,13 @@ def main(settings_text: str) -> None:
     store = Store()
     if first := Channel.accept(control):
         threading.Thread(target=_serve_others, args=(control, store), daemon=True).start()
-        Session(first, store).serve()
+        Responder(first, store).serve()
 
 
 def _serve_others(control: socket.socket, store: Store) -> None:
     try:
         while channel := Channel.accept(control):
-            threading.Thread(target=Session(channel, store).serve, daemon=True).start()
+            threading.Thread(target=Responder(channel, store).serve, daemon=True).start()
     except Exception:  # the parent would wait for ever for an answer
         traceback.print_exc()
         os._exit(1)

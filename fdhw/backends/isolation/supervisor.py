@@ -32,17 +32,17 @@ class Call:
     __slots__ = ("channel", "child", "limit")
 
     def __init__(self, child: Child, limit: float | None) -> None:
-        child._hold()
+        child.hold()
         try:
             self.channel = child.take_channel()
         except BaseException:
-            child._drop()
+            child.drop()
             raise
         self.child = child
         self.limit = limit
 
     def ask(self, *request: object) -> Any:
-        """Run a method of ``server.Session``, given with its arguments, and return its result."""
+        """Run a method of ``server.Responder``, given with its arguments, and return its result."""
         return self.child.ask(self.channel, self.limit, request)
 
     def __enter__(self) -> Call:
@@ -50,7 +50,7 @@ class Call:
 
     def __exit__(self, *exception: object) -> None:
         self.child.return_channel(self.channel)
-        self.child._drop()
+        self.child.drop()
 
 
 class Supervisor:
@@ -70,7 +70,7 @@ class Supervisor:
         """Begin a call, in a new child if the last one has crashed."""
         while True:
             child = self.child
-            if child is None or child._closed:
+            if child is None or child.closed:
                 child = self._restart()
             try:
                 return Call(child, limit)
@@ -114,7 +114,7 @@ class Supervisor:
 
     def _restart(self) -> Child:
         with self._lock:
-            if self.child is not None and not self.child._closed:
+            if self.child is not None and not self.child.closed:
                 return self.child
             child = Child(self._folder, self._environment, self._path)
             try:

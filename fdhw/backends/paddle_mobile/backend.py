@@ -13,12 +13,12 @@ from fdhw.device import Device
 from fdhw.errors import InputError
 from fdhw.formats import fluid_files
 from fdhw.host import HostArray
-from fdhw.info import ModelInfo
+from fdhw.info import ModelInfo, TensorInfo
 from fdhw.options import flag
 from fdhw.paddle_mobile.library import Library
 from fdhw.paddle_mobile.net import Net, PathLike
 from fdhw.paddle_mobile.plan import LoadOptions, Plan
-from fdhw.shapes import Shape, fits
+from fdhw.shapes import Shape
 from fdhw.sources import Source
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class PaddleMobileBackend(Backend):
 
     name = "paddle_mobile"
 
-    _may_write_over_inputs = True  # outputs leave the library's memory only after the prediction
+    may_write_over_inputs = True  # outputs leave the library's memory only after the prediction
 
     def __init__(
         self,
@@ -69,7 +69,7 @@ class PaddleMobileBackend(Backend):
     ) -> None:
         kind, host = _choose(device)
         # Even on OpenCL the library takes and gives host memory, so results are the CPU's.
-        with CpuDevice._lease(host) as cpu:
+        with CpuDevice.acquire(host) as cpu:
             self._net = net = Net(kind, library=library)
             try:
                 if cl_path is not None:
@@ -82,7 +82,7 @@ class PaddleMobileBackend(Backend):
                 self._threads = threads
                 metadata = model.program.describe().metadata
                 super().__init__(
-                    inputs=plan.inputs,
+                    inputs=model.program.inputs,
                     outputs=plan.outputs,
                     device=cpu,
                     metadata=metadata,
@@ -91,7 +91,12 @@ class PaddleMobileBackend(Backend):
             except BaseException:
                 net.close()
                 raise
-            net._hold()  # the net is never released under a call, even as the interpreter exits
+            net.hold()  # the net is never released under a call, even as the interpreter exits
+
+    @property
+    def inputs(self) -> tuple[TensorInfo, ...]:
+        """What the model takes with these options, which may fix a size that it leaves open."""
+        return tuple(self._session.plan.inputs)
 
     @classmethod
     def recognizes(cls, source: Source) -> bool:
@@ -102,6 +107,8 @@ class PaddleMobileBackend(Backend):
         return fluid_files.read_program(source).describe()
 
     def on_shapes(self, shapes: Sequence[Shape]) -> Sequence[Shape]:
+        for place, shape in enumerate(shapes):
+            self._session.plan.check_input(place, shape)
         return self._session.reshape(shapes)
 
     def on_infer(self, inputs: Sequence[Any], out: Sequence[Any]) -> list[HostArray]:
@@ -117,21 +124,20 @@ class PaddleMobileBackend(Backend):
             threads = self._threads
         twin = object.__new__(type(self))
         twin._open(
-            self._model, self._session.plan, device, threads, None, self._net.library, self._cast
+            self._model,
+            self._session.plan,
+            device,
+            threads,
+            None,
+            self._net.library,
+            self.declared_tensors.inputs.cast,
         )
         return twin
 
     def on_close(self) -> None:
         self._net.close()
-        self._net._drop()
+        self._net.drop()
         del self._model
-
-    def _change_shapes(self, shapes: list[Shape]) -> None:
-        # Where an option and not the model rules out a shape, the plan's message says which.
-        for place, info in enumerate(self._model.program.inputs):
-            if fits(shapes[place], info.shape):
-                self._session.plan.check_input(place, shapes[place])
-        super()._change_shapes(shapes)
 
 
 def _choose(device: object) -> tuple[Literal["cpu", "opencl"], object]:

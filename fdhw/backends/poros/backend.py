@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fdhw.arrays import DeviceArray, Memory
-from fdhw.backends.arguments import Array, Tensors
+from fdhw.arrays import DeviceArray
+from fdhw.backends.arguments import Array, Inputs
 from fdhw.backends.base import Backend
 from fdhw.backends.poros.settings import EngineName, Options, Plan, check_fits_int32
 from fdhw.backends.poros.signature import (
@@ -108,7 +108,7 @@ class PorosBackend(Backend):
     def infer(self, inputs: Any, *, out: Any = None) -> dict[str, HostArray]:
         """Run the model and return its outputs. See ``Backend.infer``."""
         shortcut = self._shortcut
-        if shortcut is not None and out is None and not self._closed:
+        if shortcut is not None and out is None and not self.closed:
             results = shortcut.run(inputs)
             if results is not None:
                 return results
@@ -120,7 +120,7 @@ class PorosBackend(Backend):
         """Write the compiled model, and its prewarm data, to a ``.poros`` file."""
         from fdhw.backends.poros.saving import save_job
 
-        with self._exclusive():
+        with self.exclusively():
             job = self._current_job()
             inputs = self.inputs if job.prewarm is None else job.prewarm.infos
             save_job(path, job, inputs, self.outputs, self.metadata)
@@ -168,11 +168,13 @@ class PorosBackend(Backend):
         twin = type(self).__new__(type(self))
         if device is not None or self._runner is None:
             where = self.device if device is None else device
-            twin._compile(self._current_job(), where, stream, self.metadata, self._cast)
+            twin._compile(
+                self._current_job(), where, stream, self.metadata, self.declared_tensors.inputs.cast
+            )
             return twin
         shortcut = None if self._shortcut is None else self._shortcut.copy()
         compiled = replace(self._compiled, runner=self._runner.clone(stream), shortcut=shortcut)
-        twin._start(compiled, stream, self.metadata, self._cast)
+        twin._start(compiled, stream, self.metadata, self.declared_tensors.inputs.cast)
         twin._seen_inputs, twin._seen_outputs = self._seen_inputs, self._seen_outputs
         return twin
 
@@ -238,12 +240,10 @@ class PorosBackend(Backend):
         engine = None if self._runner is None else self._runner.serialized_engine()
         return replace(self._compiled.job, engine=engine or self._compiled.job.engine)
 
-    def _admit_inputs(self, given: Any, held: list[Memory]) -> list[Any]:
+    def on_bind(self, inputs: object) -> object:
         if self._runner is None:
-            self._learn(given)
-        if not self._signature.is_flat:
-            given = self._flattened(given)
-        return Backend._admit_inputs(self, given, held)
+            self._learn(inputs)
+        return inputs if self._signature.is_flat else self._flattened(inputs)
 
     def _flattened(self, given: Any) -> list[Any]:
         """Accept whatever would do as a prewarm set: Python numbers, nesting and ``None``."""
@@ -267,14 +267,10 @@ class PorosBackend(Backend):
             signature, given = split_arguments(parameters, given, "the call")
         else:
             signature = signature_of_call(parameters, given)
-        tensors = Tensors("input", self._infos_of(signature), self.device)
-        values = enumerate(signature.with_arrays(tensors.in_order(given)))
-        adopted = [tensors.adopt_input(place, value, self._cast) for place, value in values]
-        tensors.check_input_shapes([array.shape for array in adopted])
-        arrays = [
-            private_copy(tensors.conform_input(place, array), tensors.labels[place])
-            for place, array in enumerate(adopted)
-        ]
+        cast = self.declared_tensors.inputs.cast
+        tensors = Inputs(self._infos_of(signature), self.device, cast)
+        adopted = tensors.adopt(signature.with_arrays(tensors.in_order(given)))
+        arrays = list(map(private_copy, tensors.conform(adopted), tensors.labels))
         job = replace(job, prewarm=Prewarm(signature, [arrays]), is_learned=True)
         with ExitStack() as leases:
             compiled = compile_job(job, self.device, self._stream, leases)

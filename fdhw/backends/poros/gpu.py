@@ -158,7 +158,7 @@ class GpuRunner(Runner):
         dtype = dtypes.TORCH.to_numpy(tensor.dtype)
         if target is None or target.shape != shape or target.dtype != dtype:
             # The base class reports a target that does not fit.
-            target = (stream.device._new_host_array if waits else stream.empty)(shape, dtype)
+            target = (stream.device.new_host_array if waits else stream.empty)(shape, dtype)
         results.append(target)
         if isinstance(target, np.ndarray):
             stream._download(target, tensor.data_ptr())

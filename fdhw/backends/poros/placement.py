@@ -24,7 +24,7 @@ def leased(choice: Any) -> Iterator[Device]:
     if isinstance(choice, str) and not choice.startswith(("cpu", "cuda")) and not choice.isdigit():
         raise InputError(f"device must be 'cpu', 'cuda', 'cuda:N' or a GPU's index, not {choice!r}")
     on_cpu = isinstance(choice, CpuDevice) or (isinstance(choice, str) and choice.startswith("cpu"))
-    with (CpuDevice if on_cpu else cuda.Device)._lease(choice) as device:
+    with (CpuDevice if on_cpu else cuda.Device).acquire(choice) as device:
         yield device
 
 

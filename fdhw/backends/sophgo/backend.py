@@ -7,10 +7,11 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from fdhw.backends.arguments import Array
-from fdhw.backends.base import Backend, Step
+from fdhw.backends.base import Backend
 from fdhw.backends.sophgo import batching, opening
 from fdhw.backends.sophgo.float_io import FloatIO
 from fdhw.backends.sophgo.stages import stage_for
+from fdhw.backends.timing import BenchmarkResult, Timer
 from fdhw.dtypes import SOPHGO
 from fdhw.errors import InputError, UnavailableError
 from fdhw.formats import bmodel
@@ -82,7 +83,9 @@ class SophgoBackend(Backend):
         file.network(network)
         if isinstance(device, Device):
             opening.check_device_options(device, simulator, library)
-        with Device._lease(device, simulator=file.simulated_chip(simulator), library=library) as on:
+        with Device.acquire(
+            device, simulator=file.simulated_chip(simulator), library=library
+        ) as on:
             self._open(file, file.load(on, share_memory=share_memory), settings)
 
     @property
@@ -119,15 +122,11 @@ class SophgoBackend(Backend):
     # microseconds. Whatever those decline, every mistake included, takes the usual path.
 
     def infer(self, inputs: Any, *, out: Any = None) -> dict[str, Any]:
-        if self._runs_as_given and not self._closed:
+        if self._runs_as_given and not self.closed:
             arrays = self._inputs.in_order(inputs)
             targets = None if out is None else self._outputs.in_order(out, partial=True)
-            with self._lock:
-                self._hold()
-                try:
-                    results = self._launcher.run_again(arrays, targets)
-                finally:
-                    self._drop()
+            with self.call_lock, self.held():
+                results = self._launcher.run_again(arrays, targets)
             if results is not None:
                 return self._outputs.by_name(results)
         return self._call(self.on_infer, inputs, out, False)
@@ -135,11 +134,11 @@ class SophgoBackend(Backend):
     __call__ = infer
 
     def enqueue(self, inputs: Any, *, out: Any = None) -> dict[str, Any]:
-        if out is not None and self._runs_as_given and not self._closed:
+        if out is not None and self._runs_as_given and not self.closed:
             arrays = inputs if type(inputs) is list else self._inputs.in_order(inputs)
             targets = out if type(out) is list else self._outputs.in_order(out, partial=True)
-            with self._lock:
-                if not self._closed and self._launcher.enqueue_again(arrays, targets):
+            with self.call_lock:
+                if not self.closed and self._launcher.enqueue_again(arrays, targets):
                     return dict(zip(self._outputs.names, targets))  # noqa: B905 (a keyword is slow)
         return self._call(self.on_enqueue, inputs, out, True)
 
@@ -150,7 +149,7 @@ class SophgoBackend(Backend):
         """
         network, runtime = self._launcher.network, self._runtime
         tensors = network.stages[integer("stage", stage, 0, len(network.stages) - 1)]
-        with self._exclusive():
+        with self.exclusively():
             if not runtime.link.new_layout:
                 raise UnavailableError("io_buffers needs libsophon 0.5.1 or later")
             if not runtime.share_memory and network.addr_mode != bmodel.IO_ALONE:
@@ -175,7 +174,7 @@ class SophgoBackend(Backend):
         network = self._launcher.network
         if self._batcher is not None:
             for label, info, shape in zip(self._inputs.labels, self.inputs, shapes, strict=True):
-                self.device._checked_size(shape, cast(Any, info.dtype), label)
+                self.device.checked_size(shape, cast(Any, info.dtype), label)
             stage = self._batcher.select(shapes)
             results = [(shapes[0][0], *tensor.shape[1:]) for tensor in stage.outputs]
         else:
@@ -225,12 +224,12 @@ class SophgoBackend(Backend):
         twin = type(self).__new__(type(self))
         target = self.device if device is None else device
         if not isinstance(target, Device):
-            index = Device._parse_index(target)
+            index = Device.parse_index(target)
             target = self.device
             if index != target.index:
                 target = Device._on(Link.acquire(target.library, index))
-                target._closes_when_vacant = True
-        with Device._lease(target):
+                target.closes_when_unused = True
+        with Device.acquire(target):
             runtime = self._runtime
             if target is self.device:
                 runtime.share()
@@ -261,7 +260,7 @@ class SophgoBackend(Backend):
             self._runner = self._batcher or self._launcher
             self._floats = (FloatIO(network.stages[0]) or None) if settings.float_io else None
             self._runs_as_given = network.fixed_outputs and not (self._batcher or self._floats)
-            self._may_write_over_inputs = self._launcher.may_alias and not self._batcher
+            self.may_write_over_inputs = self._launcher.may_alias and not self._batcher
             inputs, outputs = self._declarations(network)
             super().__init__(
                 inputs=inputs,
@@ -292,10 +291,9 @@ class SophgoBackend(Backend):
             array = arrays[tensor.name] = self.device.wrap(
                 memory, tensor.shape, SOPHGO.to_numpy(tensor.dtype)
             )
-            self._own(array._memory)
+            self.own(array.memory)
         return arrays
 
-    def _device_step(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Step]:
-        return (
-            inputs if self._floats is None else self._floats.encode(inputs)
-        ), self._runner.enqueue
+    def on_benchmark(self, inputs: Sequence[Array], timer: Timer) -> BenchmarkResult:
+        raw = inputs if self._floats is None else self._floats.encode(inputs)
+        return timer.measure_on_device(self, raw, self._runner.enqueue)

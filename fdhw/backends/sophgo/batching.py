@@ -136,7 +136,7 @@ class Batcher:
                     self._check_part(place, part, piece, results[place])
                     results[place][rows].copy_from(part)
         return [
-            type(whole)(whole.device, whole._memory, (self._batch, *whole.shape[1:]), whole.dtype)
+            type(whole)(whole.device, whole.memory, (self._batch, *whole.shape[1:]), whole.dtype)
             for whole in results
         ]
 
@@ -182,7 +182,7 @@ class Batcher:
         return np.empty(shape, part.dtype) if target is None or target.shape != shape else target
 
     def _pooled(self, shape: Shape, dtype: np.dtype[Any]) -> DeviceArray:
-        nbytes = self._launcher.device._checked_size(shape, dtype, "a result")
+        nbytes = self._launcher.device.checked_size(shape, dtype, "a result")
         return self._launcher.pool.array(shape, dtype, max(nbytes, 1))
 
     def _empty_results(self) -> list[tuple[Shape, np.dtype[Any]]]:

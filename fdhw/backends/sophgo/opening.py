@@ -38,7 +38,7 @@ class ModelFile:
                 what = f"{self._label} is unsupported: tensor {tensor.name!r}"
                 if tensor.packed:
                     raise ModelError(f"{what} is packed 4-bit")
-                if tensor.nbytes > Device._max_bytes:
+                if tensor.nbytes > Device.max_bytes:
                     raise ModelError(
                         f"{what} takes {tensor.nbytes:,} bytes, and must be under 4 GiB"
                     )

@@ -6,12 +6,13 @@ import ctypes
 import functools
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from fdhw.backends.arguments import Array
 from fdhw.backends.base import Backend
 from fdhw.backends.tensorrt import cache as caches
 from fdhw.backends.tensorrt import flavor as flavors
@@ -29,6 +30,7 @@ from fdhw.backends.tensorrt.onnx_source import OnnxSource
 from fdhw.backends.tensorrt.profiles import Request
 from fdhw.backends.tensorrt.recipe import Built, Recipe
 from fdhw.backends.tensorrt.runner import Runner
+from fdhw.backends.timing import BenchmarkResult, Timer, resident
 from fdhw.cuda import Device, Stream
 from fdhw.cuda.runtime import unattended
 from fdhw.errors import InputError, ModelError
@@ -71,7 +73,7 @@ class TensorRTBackend(Backend):
 
     name = "tensorrt"
 
-    _may_write_over_inputs = True
+    may_write_over_inputs = True
 
     _device: Device
     _stream: Stream
@@ -102,7 +104,7 @@ class TensorRTBackend(Backend):
         cast = flag("cast", cast)
         source = Source(source)
         model = _read(source, options)
-        with Device._lease(device) as gpu, ExitStack() as undo:
+        with Device.acquire(device) as gpu, ExitStack() as undo:
             own_stream = undo.enter_context(Stream(gpu, stream))
             flavor = flavors.current()
             plugin_libraries.load(flavor, options.plugins)
@@ -141,7 +143,7 @@ class TensorRTBackend(Backend):
     @property
     def native(self) -> Native:
         """TensorRT's objects, to look at. A rebuild replaces them, and a new shape the context."""
-        with self._exclusive():
+        with self.exclusively():
             module, runner = self._settings.flavor.trt, self._runner
             if runner is None:
                 return Native(module, None, None, None)
@@ -149,7 +151,7 @@ class TensorRTBackend(Backend):
 
     def serialize(self) -> bytes:
         """Return the current engine, which ``fdhw.load`` takes on the same GPU and TensorRT."""
-        with self._exclusive(), self._device.current():
+        with self.exclusively(), self._device.current():
             if self._built.engine is None:
                 raise InputError("there is no engine yet: give shapes=, or run the model once")
             return bytes(self._built.engine.serialize())
@@ -209,13 +211,13 @@ class TensorRTBackend(Backend):
     def on_clone(self, *, device: int | str | Device | None = None, stream: object = None) -> Self:
         if (
             not isinstance(device, Device | None)
-            and Device._parse_index(device) == self._device.index
+            and Device.parse_index(device) == self._device.index
         ):
             device = None
         choice = self._device if device is None else device
-        with Device._lease(choice, library=self._device.library.path) as gpu, ExitStack() as undo:
+        with Device.acquire(choice, library=self._device.library.path) as gpu, ExitStack() as undo:
             own_stream = undo.enter_context(Stream(gpu, stream))
-            built = self._built if gpu._space == self._device._space else self._moved_to(gpu)
+            built = self._built if gpu.space == self._device.space else self._moved_to(gpu)
             twin = object.__new__(type(self))
             twin._open(self._settings, built, own_stream)
             undo.pop_all()
@@ -226,24 +228,25 @@ class TensorRTBackend(Backend):
         self._built = self._built._replace(engine=None)
         self._settings = self._settings._replace(recipe=None)
         stream = self._stream
-        steps = [stream._queue.synchronize, stream.close, stream._drop]
+        steps = [stream._queue.synchronize, stream.close, stream.drop]
         if runner is not None:
             steps.insert(1, runner.close)
         self._device._gpu.release(*steps)
 
-    @contextmanager
-    def _resident(self, inputs: Sequence[Any]) -> Iterator[Callable[[], object]]:
+    def on_benchmark(self, inputs: Sequence[Array], timer: Timer) -> BenchmarkResult:
         """Bind the arrays in the first run, so that the others time the engine alone."""
         kept: list[object] = []
-        with super()._resident(inputs) as bind_and_run, self._device.current():
+        no_targets = [None] * len(self.outputs)
+        with resident(self.device, inputs) as arrays, self._device.current():
 
             def step() -> None:
                 if kept and self._runner is not None and self._runner.lane.regular:
                     self._runner.lane.repeat()
                 else:
-                    kept[:] = [bind_and_run()]
+                    kept[:] = [self.on_enqueue(arrays, no_targets)]
+                    self.on_synchronize()
 
-            yield step
+            return timer.measure(step)
 
     def _open(self, settings: _Settings, built: Built, stream: Stream) -> None:
         self._settings, self._built, self._stream = settings, built, stream
@@ -256,7 +259,7 @@ class TensorRTBackend(Backend):
             metadata=settings.metadata,
             cast=settings.cast,
         )
-        stream._hold()  # callers can reach it, and must not free it under a graph
+        stream.hold()  # callers can reach it, and must not free it under a graph
 
     def _new_runner(self, built: Built) -> Runner:
         return Runner(built.engine, built.signature, self._stream, self._settings.cuda_graph)
@@ -317,7 +320,7 @@ class TensorRTBackend(Backend):
         return runner
 
     def __del__(self) -> None:
-        if self._forked:  # TensorRT's destructors call CUDA, which a forked child cannot
+        if self.forked:  # TensorRT's destructors call CUDA, which a forked child cannot
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(vars(self)))
         super().__del__()
 

@@ -135,7 +135,7 @@ class Lane:
         return {
             info.name: DeviceArray(
                 self._stream.device,
-                memory[info.name]._memory,
+                memory[info.name].memory,
                 shapes[info.name],
                 np.dtype(info.dtype),
             )

@@ -90,9 +90,9 @@ class Runner:
         with self._gpu.current():
             results = self._launch_in_place(inputs, out, waits_later=False)
             for target in out:
-                if isinstance(target, DeviceArray) and isinstance(target._memory, BorrowedMemory):
+                if isinstance(target, DeviceArray) and isinstance(target.memory, BorrowedMemory):
                     # Its owner will read it on the default stream, which follows the device's.
-                    self._device._queue.before(target._memory.usage, False)
+                    self._device._queue.before(target.memory.usage, False)
         return results
 
     def close(self) -> None:
@@ -154,7 +154,7 @@ class Runner:
     def _host_target(self, given: Any, shape: Any, dtype: Any) -> HostArray:
         if isinstance(given, ndarray) and given.shape == shape:
             return given
-        return self._device._new_host_array(shape, dtype)
+        return self._device.new_host_array(shape, dtype)
 
     # On the caller's device arrays, and on arrays from the device's pool.
 
@@ -223,7 +223,7 @@ class Runner:
         room, nbytes = self._rooms.get(info.name), byte_size(shape, dtype.itemsize)
         if room is None or room.nbytes < nbytes:
             room = self._rooms[info.name] = self._stream.empty(nbytes, np.uint8)
-        return room._view(shape, dtype)
+        return room.reinterpret(shape, dtype)
 
     def _delivered(self, result: Any, target: Any) -> Any:
         """Copy a result, on this stream, to an ``out=`` device array that could not be bound."""

@@ -1,4 +1,4 @@
-"""Keep freed blocks for reuse, because allocating one takes CUDA longer than a small copy."""
+"""Keep freed blocks for reuse, because allocating one takes a device longer than a small copy."""
 
 from __future__ import annotations
 

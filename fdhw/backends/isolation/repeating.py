@@ -13,7 +13,7 @@ from numpy import ndarray
 from fdhw.host import HostArray
 
 
-class Layout(NamedTuple):
+class LastCall(NamedTuple):
     """Views of the shared memory, as one model's last ``infer`` used it."""
 
     key: int

@@ -1,0 +1,98 @@
+"""The checks that every call makes on its arrays, written for the interpreter's speed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy import ndarray
+
+from fdhw.arrays import Memory
+from fdhw.shapes import Shape
+
+if TYPE_CHECKING:
+    from fdhw.device import Device
+
+Form = tuple["np.dtype[Any] | None", Shape | None]  # None matches no array
+_Span = tuple[int, int, int]  # the first address, the one past the last, and the array's place
+
+_FEW = 4  # host arrays: up to here, comparing each pair is quicker than asking for addresses
+
+
+def hold_if_alike(
+    arrays: Sequence[Any], forms: Sequence[Form], device: Device, held: list[Memory]
+) -> bool:
+    """Tell whether each array has its form, and is clean on the host or is ``device``'s own.
+
+    The memory of device arrays is held, and added to ``held``, whatever the answer.
+    """
+    place = 0
+    for dtype, shape in forms:
+        array = arrays[place]
+        place += 1  # noqa: SIM113 (enumerate costs more than the rest of the loop)
+        if type(array) is ndarray:
+            if array.dtype is not dtype or array.shape != shape or not array.flags.carray:
+                return False
+        elif (
+            type(array) is device.array_type
+            and array._dtype is dtype
+            and array._shape == shape
+            and array._device is device
+            and device.kind != "cpu"  # its arrays are passed on as numpy views
+        ):
+            array.memory.hold()
+            held.append(array.memory)
+        else:
+            return False
+    return True
+
+
+def overlaps(targets: Sequence[Any], others: Sequence[Any] = ()) -> list[tuple[int, int]]:
+    """Return the places of each target and of another array that it has a byte in common with.
+
+    The places of ``others`` follow those of ``targets``. ``None`` overlaps nothing.
+    """
+    arrays, count = [*targets, *others], len(targets)
+    on_host: list[int] = []
+    on_device: list[_Span] = []
+    place = 0
+    for array in arrays:
+        if type(array) is ndarray:
+            on_host.append(place)
+        elif array is not None and array._nbytes:
+            start = array.memory.ptr + array.offset
+            on_device.append((start, start + array._nbytes, place))
+        place += 1  # noqa: SIM113
+    found: list[tuple[int, int]] = []
+    on_device.sort()
+    reach = 0
+    for start, end, _ in on_device:
+        if start < reach:
+            found += _pairs(on_device, count)
+            break
+        reach = end
+    if len(on_host) > 1:
+        if len(on_host) > _FEW:
+            near = list(_pairs(sorted(_host_span(arrays[n], n) for n in on_host), count))
+        else:
+            near = [(a, b) for a in on_host for b in on_host if a < b and a < count]
+        found += [(a, b) for a, b in near if np.shares_memory(arrays[a], arrays[b])]
+    return found
+
+
+def _pairs(spans: Sequence[_Span], count: int) -> Iterator[tuple[int, int]]:
+    """Give the sorted spans that cross, where the first of a pair is among the first ``count``."""
+    targets: list[tuple[int, int]] = []
+    others: list[tuple[int, int]] = []
+    for start, end, place in spans:
+        for still_open in (targets, others) if place < count else (targets,):
+            still_open[:] = [each for each in still_open if each[0] > start]
+            yield from ((min(place, other), max(place, other)) for _, other in still_open)
+        (targets if place < count else others).append((end, place))
+
+
+def _host_span(array: ndarray[Any, Any], place: int) -> _Span:
+    reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
+    start = array.ctypes.data + sum(reach for reach in reaches if reach < 0)
+    return start, start + sum(map(abs, reaches)) + array.itemsize, place

@@ -1,0 +1,33 @@
+"""What ``fdhw doctor`` looks for."""
+
+from __future__ import annotations
+
+import os
+
+from fdhw.errors import UnavailableError
+from fdhw.probing import Finding, found_devices
+from fdhw.sophgo import devices, loader, simulator
+
+
+def _runtime() -> Finding:
+    try:
+        library = loader.load_library()
+    except UnavailableError as error:
+        was_there = os.environ.get("FDHW_SOPHGO_DIR") or loader.SDK_FOLDER.exists()
+        return Finding("broken" if was_there else "missing", detail=str(error))
+    found = found_devices(devices())
+    return Finding("ok", loader.sdk_version(library), str(library.path), found)
+
+
+def _simulator() -> Finding:
+    try:
+        for chip in simulator.CHIPS:
+            simulator.folder(chip)
+    except UnavailableError as error:
+        return Finding("broken" if simulator.root().exists() else "missing", detail=str(error))
+    loader.load_library(simulator.CHIPS[0])
+    chips = f"Simulates {', '.join(simulator.CHIPS)}."
+    return Finding("ok", simulator.VERSION, str(simulator.root()), chips)
+
+
+PROBES = {"Sophgo runtime": _runtime, "Sophgo simulator": _simulator}
