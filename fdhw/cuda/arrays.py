@@ -81,7 +81,7 @@ class CudaArray(DeviceArray):
             raise AttributeError(f"__cuda_array_interface__ cannot name {self._dtype}; use DLPack")
         self._export = _Export(self.memory)
         # The device's stream precedes the default one, for consumers that ignore this entry.
-        stream = self._device._queue.handle
+        stream = self._device.home.handle
         self._share(stream)
         self.memory.usage.shared_with = self._device._default_queue()
         return {
@@ -98,7 +98,7 @@ class CudaArray(DeviceArray):
         device, usage = self._device, self.memory.usage
         if stream != _NO_ORDERING and (busy := usage.busy_queues()):
             refuse_in_capture("export an array that is in use")
-            with device._gpu.current():
+            with device.gpu.current():
                 for queue in busy:
                     queue.precede(device.library.ffi.cast("cudaStream_t", stream))
         if stream == LEGACY_STREAM:

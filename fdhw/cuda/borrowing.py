@@ -57,7 +57,7 @@ def borrow(device: Device, value: Any, what: str, *, write: bool, copy: bool) ->
         else:
             return None
         refuse_in_capture("borrow an array")
-        with device._gpu.current():
+        with device.gpu.current():
             foreign = describe(device, _plain(value, copy))
         if write and foreign.read_only:
             raise InputError("it is read-only")
@@ -135,7 +135,7 @@ def _from_interface(device: Device, value: Any) -> Foreign:
 
 
 def _follow(device: Device, producer: int) -> None:
-    runtime, event = device._gpu.runtime, new_event(device._gpu)
+    runtime, event = device.gpu.runtime, new_event(device.gpu)
     try:
         runtime.call("cudaEventRecord", event, runtime.ffi.cast("cudaStream_t", producer))
         runtime.call("cudaStreamWaitEvent", device._current_queue().native, event, 0)

@@ -63,7 +63,7 @@ class Device(core.Device):
             cache_limit = integer("cache_limit", cache_limit)
         cudart = runtime.load(library)
         self.library = cudart.library
-        self._gpu = gpu = cudart.gpu(index)
+        self.gpu = gpu = cudart.gpu(index)
         name, memory, self.compute_capability = cudart.properties(index)
         if cache_limit is None:
             cache_limit = min(memory // 4, _MOST_CACHED_BYTES)
@@ -77,8 +77,8 @@ class Device(core.Device):
         super().__init__(index, name, memory, space=gpu)
         try:
             with gpu.current():
-                self._queue = Queue(gpu, blocking=True)
-                self._queues.append(self._queue)
+                self.home = Queue(gpu, blocking=True)
+                self._queues.append(self.home)
         except BaseException:
             unattended(self.close)
             raise
@@ -96,7 +96,7 @@ class Device(core.Device):
         """Where arrays' methods run by default. CUDA orders it with the default stream."""
         stream: Stream | None = self._stream()
         if stream is None or stream.closed:
-            stream = Stream(self, self._queue)
+            stream = Stream(self, self.home)
             self._stream = weakref.ref(stream)
         return stream
 
@@ -104,8 +104,8 @@ class Device(core.Device):
     def free_memory(self) -> int:
         """The bytes that the GPU has free now. What the cache holds counts as used."""
         self.check_open()
-        cudart = self._gpu.runtime
-        with self._gpu.current():
+        cudart = self.gpu.runtime
+        with self.gpu.current():
             return int(cudart.get("cudaMemGetInfo", "size_t", cudart.ffi.new("size_t *")))
 
     @property
@@ -116,15 +116,15 @@ class Device(core.Device):
     def current(self) -> AbstractContextManager[None]:
         """Make this the thread's current GPU for a block, for another library's calls."""
         self.check_open()
-        self._bind_context()
-        return self._gpu.current()
+        self.bind_context()
+        return self.gpu.current()
 
     def synchronize(self) -> None:
         """Wait for all work on this GPU, on every stream."""
         with self.held():
-            self._gpu.synchronize()
-            with self._gpu.current():
-                self._queue.let_go()
+            self.gpu.synchronize()
+            with self.gpu.current():
+                self.home.let_go()
 
     def empty(self, shape: ShapeLike, dtype: DTypeLike) -> CudaArray:
         """Allocate an array and leave it uninitialised."""
@@ -132,7 +132,7 @@ class Device(core.Device):
 
     def upload(self, array: Any) -> CudaArray:
         """Return a copy of ``array`` on this device. The original may be reused at once."""
-        queue = self._choice.queue or self._queue
+        queue = self._choice.queue or self.home
         if type(array) is not np.ndarray or not array.size or array.ndim > MAX_RANK or queue.graph:
             return cast(CudaArray, super().upload(array))
         # The tuned path starts the copy first, and makes its Python objects while the GPU works.
@@ -178,8 +178,8 @@ class Device(core.Device):
         """Give back the device memory, pinned memory and threads that are kept for reuse."""
         refuse_in_capture("empty the cache")
         with self.held():
-            self._gpu.release(
-                self._queue.let_go_of_all,
+            self.gpu.release(
+                self.home.let_go_of_all,
                 self._allocator.cache.shrink,
                 self._transfers.shrink,
                 self._pool.cache.shrink,
@@ -193,32 +193,32 @@ class Device(core.Device):
             super().close()
         finally:
             if self.holds:  # by an export, which may be there for long
-                self._gpu.release(
+                self.gpu.release(
                     *(queue.let_go_of_all for queue in self._queues),
                     self._allocator.cache.close,
                     self._transfers.shrink,
                     self._pool.cache.close,
                 )
 
-    def _bind_context(self) -> None:
+    def bind_context(self) -> None:
         """Give a new thread its CUDA context, which libraries on the driver API expect to find.
 
         The runtime binds it at the first call that needs one. Unlike ``cudaSetDevice``, this
         leaves in place a context that the caller has pushed.
         """
         if not self._thread.has_context:
-            cudart = self._gpu.runtime
-            with self._gpu.current():
+            cudart = self.gpu.runtime
+            with self.gpu.current():
                 cudart.call("cudaStreamGetFlags", cudart.ffi.NULL, cudart.ffi.new("unsigned *"))
             self._thread.has_context = True
 
     @contextmanager
-    def _setting_up(self) -> Iterator[None]:
+    def setting_up(self) -> Iterator[None]:
         """Like ``current``, for another library's calls that may wait for the whole GPU.
 
         Those fail during a capture on any thread, so backends put theirs off meanwhile.
         """
-        gpu = self._gpu
+        gpu = self.gpu
         with gpu.capture_lock:
             gpu.setups.append(None)
         try:
@@ -228,14 +228,14 @@ class Device(core.Device):
             gpu.setups.pop()
 
     def _current_queue(self) -> Queue:
-        return self._choice.queue or self._queue
+        return self._choice.queue or self.home
 
     def _default_queue(self) -> Queue:
         """Return CUDA's legacy default stream, which torch and CuPy use unless told otherwise."""
-        with self._queue.lock:
+        with self.home.lock:
             if len(self._queues) == 1:
-                with self._gpu.current():
-                    self._queues.append(Queue(self._gpu, LEGACY_STREAM))
+                with self.gpu.current():
+                    self._queues.append(Queue(self.gpu, LEGACY_STREAM))
         return self._queues[1]
 
     def _checked_stream(self, stream: Any) -> Stream:
@@ -258,9 +258,9 @@ class Device(core.Device):
 
     def _locate(self, ptr: int, nbytes: int, *, allow_pinned: bool = False) -> bool:
         """Refuse a range that this GPU cannot address. Returns whether it is pinned host memory."""
-        cudart, kinds = self._gpu.runtime, set()
+        cudart, kinds = self.gpu.runtime, set()
         for address in (ptr, ptr + nbytes - 1):
-            with self._gpu.current():
+            with self.gpu.current():
                 found = cudart.locate(cudart.ffi.cast("void *", address))
             if found.type == cudart.lib.cudaMemoryTypeDevice and found.device != self.index:
                 raise InputError(f"{ptr:#x} is on cuda:{found.device}, which is not this {self}")
@@ -307,13 +307,13 @@ class Device(core.Device):
         if type(target) is PinnedArray:
             np.copyto(target.host_view(), source)
             return
-        memory, queue = target.memory, self._choice.queue or self._queue
+        memory, queue = target.memory, self._choice.queue or self.home
         if memory.read_only:
             check_writable(target, "the array")
         self._send(queue, memory, memory.ptr + target.offset, source)
 
     def _send(self, queue: Queue, memory: CudaMemory | Block, ptr: int, source: HostArray) -> None:
-        with self._gpu.current():
+        with self.gpu.current():
             queue.before(memory.usage, True)
             try:
                 pending = self._transfers.upload(queue, ptr, source, False)
@@ -328,11 +328,11 @@ class Device(core.Device):
         if type(source) is PinnedArray:
             np.copyto(target, source.host_view())
             return
-        memory, queue = source.memory, self._choice.queue or self._queue
+        memory, queue = source.memory, self._choice.queue or self.home
         refuse_in_capture("wait for numpy(); use stream.copy() with a pinned array")
         if memory.usage.untracked:
-            self._gpu.synchronize()
-        with self._gpu.current():
+            self.gpu.synchronize()
+        with self.gpu.current():
             queue.before(memory.usage, False)
             try:
                 self._transfers.download(queue, target, memory.ptr + source.offset)
@@ -342,7 +342,7 @@ class Device(core.Device):
     def on_copy(self, target: Any, source: Any) -> None:
         check_writable(target, "the array")
         queue = self._current_queue()
-        with self._gpu.current():
+        with self.gpu.current():
             queue.before(source.memory.usage, False)
             queue.before(target.memory.usage, True)
             self._transfers.copy(queue, target.ptr, source.ptr, target.nbytes)
@@ -355,7 +355,7 @@ class Device(core.Device):
             return
         check_writable(target, "the array")
         memory, queue = target.memory, self._current_queue()
-        with self._gpu.current():
+        with self.gpu.current():
             queue.before(memory.usage, True)
             try:
                 self._transfers.fill(queue, target.ptr, target.nbytes, pattern)
@@ -363,8 +363,8 @@ class Device(core.Device):
                 queue.after(memory, True)
 
     def on_release(self) -> None:
-        self._gpu.devices.pop(id(self), None)
-        self._gpu.release(
+        self.gpu.devices.pop(id(self), None)
+        self.gpu.release(
             *(queue.release for queue in self._queues),
             self._transfers.shrink,
             self._allocator.cache.close,

@@ -25,7 +25,7 @@ class Graph(Resource):
     def __init__(self, stream: Stream) -> None:
         self.device = stream.device
         self._stream = stream
-        self._gpu = stream.device._gpu
+        self._gpu = stream.device.gpu
         self._native: Any = None
         self._touched: dict[CudaMemory, bool] = {}  # whether each is written
         self._owners_of_memory: list[object] = []
@@ -49,14 +49,15 @@ class Graph(Resource):
             stream.hold()
             try:
                 if self._gpu.is_alone:
-                    self._enqueue(stream._queue, wait)
+                    self.enqueue(stream.queue, wait)
                 else:
                     with self._gpu.current():
-                        self._enqueue(stream._queue, wait)
+                        self.enqueue(stream.queue, wait)
             finally:
                 stream.drop()
 
-    def _enqueue(self, queue: Queue, wait: bool) -> None:
+    def enqueue(self, queue: Queue, wait: bool) -> None:
+        """Do as ``launch`` or ``run``, for a caller who holds both and has made the GPU current."""
         if self._native is None or this_thread.postponed is not None:
             raise InputError("cannot launch a graph while capturing one")
         touched = self._touched
@@ -85,7 +86,7 @@ class Graph(Resource):
 
     @contextmanager
     def _capturing(self) -> Iterator[None]:
-        queue = self._stream._queue
+        queue = self._stream.queue
         self.hold()
         try:
             if queue.handle <= LEGACY_STREAM:

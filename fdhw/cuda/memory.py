@@ -63,12 +63,12 @@ class BorrowedMemory(CudaMemory):
         del self._device
         self.owner = None
         if busy := self.usage.busy_queues(only_ours=True):
-            device._gpu.release(partial(_hand_back, device, busy, owner))
+            device.gpu.release(partial(_hand_back, device, busy, owner))
 
 
 def _hand_back(device: Device, busy: set[Queue], owner: object) -> None:
     """Order our work before the default stream, where the memory's owner most likely goes on."""
-    home = device._queue
+    home = device.home
     with suppress(DriverError):  # waiting, below, is as safe
         if not device.closed and home.graph is None:
             for queue in busy:
@@ -76,7 +76,7 @@ def _hand_back(device: Device, busy: set[Queue], owner: object) -> None:
             if owner is not None:
                 home.keep(owner)
             return
-    device._gpu.release(*(queue.drain for queue in busy))
+    device.gpu.release(*(queue.drain for queue in busy))
 
 
 class Allocator:
@@ -118,7 +118,7 @@ class Allocator:
             return self._allocate(size)
         except OutOfMemoryError:
             for device in self._gpu.open_devices():
-                device._queue.let_go_of_all()
+                device.home.let_go_of_all()
                 device._allocator.cache.shrink()
         try:
             return self._allocate(size)

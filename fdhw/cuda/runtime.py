@@ -139,7 +139,7 @@ class Gpu:
         self.devices: dict[int, weakref.ref[Device]] = {}
         # Waiting for the whole GPU would invalidate a capture on any thread, so they take turns.
         self.capture_lock = threading.RLock()
-        self.setups: list[None] = []  # an item for each Device._setting_up in progress
+        self.setups: list[None] = []  # an item for each Device.setting_up in progress
         self._pid = os.getpid()
 
     def current(self) -> AbstractContextManager[None]:

@@ -38,31 +38,32 @@ class Stream(Resource):
         """
         self.device = _checked_device(device)
         self._lender = borrow
+        self.is_borrowed = borrow is not None
         self._transfers = device._transfers
         with _holding(device):
             if isinstance(borrow, Stream):
                 borrow._check_on(device)
                 borrow.hold()
-                self._queue: Queue = borrow._queue
+                self.queue: Queue = borrow.queue
             elif isinstance(borrow, Queue):
-                self._queue = borrow
+                self.queue = borrow
             else:
                 handle = None if borrow is None else handle_of(borrow)
-                self._queue = _open_queue(device, handle)
+                self.queue = _open_queue(device, handle)
             super().__init__(device)
 
     @property
     def handle(self) -> int:
         """The ``cudaStream_t``, as a number."""
         self.check_open()
-        return self._queue.handle
+        return self.queue.handle
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.handle
 
     def synchronize(self) -> None:
         """Wait until this stream's work has finished."""
-        queue, home = self._queue, self.device._queue
+        queue, home = self.queue, self.device.home
         with self.held():
             if queue.gpu.is_alone and not home._kept:
                 queue.synchronize()
@@ -75,7 +76,7 @@ class Stream(Resource):
         """Tell, without waiting, whether this stream's work has finished."""
         refuse_in_capture("query a stream")
         with _holding(self):
-            return self._queue.runtime.is_done("cudaStreamQuery", self._queue.native)
+            return self.queue.runtime.is_done("cudaStreamQuery", self.queue.native)
 
     def record(self, event: Event | None = None) -> Event:
         """Record ``event``, or a new one, after the work that is here now."""
@@ -89,18 +90,18 @@ class Stream(Resource):
         """Make later work here wait for an event, or for what another stream has now."""
         if not isinstance(other, Event | Stream):
             raise InputError(f"a stream waits for an Event or a Stream, not {other!r}")
-        if other.device._gpu.runtime is not self._queue.runtime:
+        if other.device.gpu.runtime is not self.queue.runtime:
             raise InputError(f"that {other.noun} belongs to another CUDA library")
         if isinstance(other, Stream):
             with other.record() as event:
                 return self.wait(event)
         with _holding(other), _holding(self):
-            self._queue.runtime.call("cudaStreamWaitEvent", self._queue.native, other._native, 0)
+            self.queue.runtime.call("cudaStreamWaitEvent", self.queue.native, other._native, 0)
 
     def empty(self, shape: ShapeLike, dtype: DTypeLike) -> CudaArray:
         """Like ``Device.empty``, for an array whose first use is on this stream."""
         with self.held():
-            return self.device._empty(as_shape(shape), as_dtype(dtype), self._queue)
+            return self.device._empty(as_shape(shape), as_dtype(dtype), self.queue)
 
     def copy(self, target: Any, source: Any) -> None:
         """Enqueue a copy to, from or on the device.
@@ -108,7 +109,7 @@ class Stream(Resource):
         A pinned host array is read or written later, so leave it alone until this stream has been
         waited for. With a pageable one, its part of the copy is over on return.
         """
-        device, queue = self.device, self._queue
+        device, queue = self.device, self.queue
         with self.current():
             source = device.adopt(source, "the source")
             found = device.adopt_device_array(target, "the target", writable=True)
@@ -126,7 +127,7 @@ class Stream(Resource):
             elif target.flags.carray and target.dtype.isnative:
                 source.check_matches(target, "the target")
                 with self.using(reads=[source]):
-                    self._download(target, source.ptr)
+                    self.enqueue_download(target, source.ptr)
                     queue.keep(target)
             else:
                 source.numpy(out=target)
@@ -136,7 +137,7 @@ class Stream(Resource):
         """Run this thread's ``upload``, ``copy_from``, ``fill`` and ``numpy`` here, for a block."""
         choice = self.device._choice
         with _holding(self):
-            previous, choice.queue = choice.queue, self._queue
+            previous, choice.queue = choice.queue, self.queue
             try:
                 yield
             finally:
@@ -157,11 +158,11 @@ class Stream(Resource):
                 for array in (*reads, *writes):
                     array.memory.hold()
                     held.append(array.memory)
-                self._before(reads, writes)
+                self.before(reads, writes)
                 try:
                     yield
                 finally:
-                    self._after(reads, writes)
+                    self.after(reads, writes)
             finally:
                 for memory in held:
                     memory.drop()
@@ -176,42 +177,42 @@ class Stream(Resource):
 
     # For backends. The device is current, and nothing is checked.
 
-    def _before(self, reads: Sequence[Any], writes: Sequence[Any]) -> None:
+    def before(self, reads: Sequence[Any], writes: Sequence[Any]) -> None:
         """Order the work that comes next after whatever is pending on these device arrays."""
-        before = self._queue.before
+        before = self.queue.before
         for array in reads:
             before(array.memory.usage, False)
         for array in writes:
             before(array.memory.usage, True)
 
-    def _after(self, reads: Sequence[Any], writes: Sequence[Any]) -> None:
+    def after(self, reads: Sequence[Any], writes: Sequence[Any]) -> None:
         """Note that work on these device arrays has just been enqueued, even if only in part."""
-        after = self._queue.after
+        after = self.queue.after
         for array in reads:
             after(array.memory, False)
         for array in writes:
             after(array.memory, True)
 
-    def _upload(self, ptr: int, source: HostArray, *, waits_later: bool = False) -> None:
+    def enqueue_upload(self, ptr: int, source: HostArray, *, waits_later: bool = False) -> None:
         """Enqueue a copy of a contiguous array, which may be reused on return.
 
         With ``waits_later``, the caller instead leaves it alone until it has waited for the
         stream, on failure too. That is faster. During a capture it must be pinned.
         """
-        queue = self._queue
+        queue = self.queue
         pending = source.size and self._transfers.upload(queue, ptr, source, waits_later)
         if pending and not waits_later and queue.graph is None:
             queue.synchronize()
 
-    def _download(self, target: HostArray, ptr: int) -> None:
+    def enqueue_download(self, target: HostArray, ptr: int) -> None:
         """Enqueue a copy into a contiguous array. Use or drop it only after a synchronize."""
         if target.size:
-            self._transfers.download(self._queue, target, ptr)
+            self._transfers.download(self.queue, target, ptr)
 
-    def _copy(self, target: int, source: int, nbytes: int) -> None:
+    def enqueue_copy(self, target: int, source: int, nbytes: int) -> None:
         """Enqueue a copy between device addresses whose ranges do not overlap."""
         if nbytes:
-            self._transfers.copy(self._queue, target, source, nbytes)
+            self._transfers.copy(self.queue, target, source, nbytes)
 
     def _listed(self, arrays: Any, writable: bool) -> list[DeviceArray]:
         listed: list[Any] = list(arrays) if isinstance(arrays, list | tuple) else [arrays]
@@ -227,7 +228,7 @@ class Stream(Resource):
 
     def on_release(self) -> None:
         lender, self._lender = self._lender, None
-        queue = self._queue
+        queue = self.queue
         if isinstance(lender, Stream):
             queue.gpu.release(queue.drain, lender.drop)
         elif not isinstance(lender, Queue):
@@ -236,7 +237,7 @@ class Stream(Resource):
     on_orphaned = on_release
 
     def __repr__(self) -> str:
-        return f"<Stream {self._queue.handle:#x} on {self.device}{', closed' * self.closed}>"
+        return f"<Stream {self.queue.handle:#x} on {self.device}{', closed' * self.closed}>"
 
 
 class Event(Resource):
@@ -248,7 +249,7 @@ class Event(Resource):
         """With ``timing``, the event also notes when it was reached, which costs a little."""
         self.device = _checked_device(device)
         self.timing = flag("timing", timing)
-        self._runtime = runtime = device._gpu.runtime
+        self._runtime = runtime = device.gpu.runtime
         self._recorded = False
         flags = 0 if self.timing else runtime.lib.cudaEventDisableTiming
         with _holding(device):
@@ -265,7 +266,7 @@ class Event(Resource):
         """Put this after the work that ``stream``, by default the device's, has now."""
         stream = self.device._checked_stream(stream)
         with _holding(self), _holding(stream):
-            self._runtime.call("cudaEventRecord", self._native, stream._queue.native)
+            self._runtime.call("cudaEventRecord", self._native, stream.queue.native)
         self._recorded = True
 
     def synchronize(self) -> None:
@@ -295,7 +296,7 @@ class Event(Resource):
         return float(elapsed) / 1000
 
     def on_release(self) -> None:
-        self.device._gpu.release(partial(self._runtime.call, "cudaEventDestroy", self._native))
+        self.device.gpu.release(partial(self._runtime.call, "cudaEventDestroy", self._native))
 
     on_orphaned = on_release
 
@@ -305,7 +306,7 @@ class Event(Resource):
 
 def _open_queue(device: Device, handle: int | None) -> Queue:
     try:
-        return Queue(device._gpu, handle)
+        return Queue(device.gpu, handle)
     except DriverError as error:
         if handle is not None and error.name == "cudaErrorInvalidResourceHandle":
             raise InputError(f"{handle:#x} is not a stream on {device}") from error
@@ -313,7 +314,7 @@ def _open_queue(device: Device, handle: int | None) -> Queue:
 
 
 def _checked_device(device: Any) -> Device:
-    if not hasattr(device, "_gpu"):
+    if not hasattr(device, "gpu"):
         raise InputError(f"expected an fdhw.cuda.Device, not {device!r}")
     checked: Device = device
     return checked
@@ -322,5 +323,5 @@ def _checked_device(device: Any) -> Device:
 @contextmanager
 def _holding(resource: Any) -> Iterator[None]:
     """Keep a device, or something on it, from being released, and make its GPU current."""
-    with resource.held(), getattr(resource, "device", resource)._gpu.current():
+    with resource.held(), getattr(resource, "device", resource).gpu.current():
         yield

@@ -66,17 +66,17 @@ class BridgingStream(cuda.Stream):
 
     stub = None
 
-    def _upload(self, ptr, source, **options):
+    def enqueue_upload(self, ptr, source, **options):
         with self._staging(source) as staging:
-            super()._upload(staging, source, **options)
-            self._copy(ptr, staging, source.nbytes)
+            super().enqueue_upload(staging, source, **options)
+            self.enqueue_copy(ptr, staging, source.nbytes)
 
-    def _download(self, target, ptr):
+    def enqueue_download(self, target, ptr):
         with self._staging(target) as staging:
-            self._copy(staging, ptr, target.nbytes)
-            super()._download(target, staging)
+            self.enqueue_copy(staging, ptr, target.nbytes)
+            super().enqueue_download(target, staging)
 
-    def _copy(self, target, source, nbytes):
+    def enqueue_copy(self, target, source, nbytes):
         stub = self.stub
 
         def inwards():
@@ -118,7 +118,7 @@ class StandInCuda:
 
     def view(self, array):
         tensor = self.empty(array.shape, array.dtype)
-        self.stream._copy(tensor.data_ptr(), array.ptr, array.nbytes)
+        self.stream.enqueue_copy(tensor.data_ptr(), array.ptr, array.nbytes)
         return tensor
 
     def result(self, tensor):

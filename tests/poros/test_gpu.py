@@ -71,7 +71,7 @@ def test_branches_follow_the_data(load, source):
 
 def test_a_capture_is_put_off_while_an_engine_is_built(load):
     with load(nn.ReLU()) as model:
-        with model.device._setting_up():
+        with model.device.setting_up():
             for _ in range(4):
                 model.infer(X)
         assert not captured(model)

@@ -91,13 +91,13 @@ class GpuRunner(Runner):
         results: list[Array] = []  # a download's target must outlive it, on failure too
         try:
             with self._gpu.current():
-                stream._before(reads, ())
+                stream.before(reads, ())
                 try:
                     outputs = self._launch(inputs, waits)
                     for tensor, target in zip(outputs, out, strict=True):
                         self._deliver(tensor, target, waits, results)
                 finally:
-                    stream._after(reads, ())
+                    stream.after(reads, ())
         except Error:
             raise
         except Exception as error:
@@ -121,7 +121,7 @@ class GpuRunner(Runner):
         with tf32_allowed(self._tf32):
             outputs = [self._gpu.result(tensor) for tensor in self._run(tensors)]
             if is_due:
-                gpu = self._stream.device._gpu
+                gpu = self._stream.device.gpu
                 with gpu.capture_lock:
                     if not gpu.setups:  # a capture would fail another thread's engine build
                         self.graphs.capture(shapes, tensors)
@@ -145,9 +145,9 @@ class GpuRunner(Runner):
 
     def _fill(self, tensor: Tensor, array: Array, waits: bool) -> None:
         if isinstance(array, DeviceArray):
-            self._stream._copy(tensor.data_ptr(), array.ptr, array.nbytes)
+            self._stream.enqueue_copy(tensor.data_ptr(), array.ptr, array.nbytes)
         else:
-            self._stream._upload(tensor.data_ptr(), array, waits_later=waits)
+            self._stream.enqueue_upload(tensor.data_ptr(), array, waits_later=waits)
 
     def _deliver(self, tensor: Tensor, target: Any, waits: bool, results: list[Array]) -> None:
         """Start the copy of one output to ``target``, or to a new array, and add that."""
@@ -161,10 +161,10 @@ class GpuRunner(Runner):
             target = (stream.device.new_host_array if waits else stream.empty)(shape, dtype)
         results.append(target)
         if isinstance(target, np.ndarray):
-            stream._download(target, tensor.data_ptr())
+            stream.enqueue_download(target, tensor.data_ptr())
             return
-        stream._before((), (target,))
+        stream.before((), (target,))
         try:
-            stream._copy(target.ptr, tensor.data_ptr(), target.nbytes)
+            stream.enqueue_copy(target.ptr, tensor.data_ptr(), target.nbytes)
         finally:
-            stream._after((), (target,))
+            stream.after((), (target,))

@@ -98,7 +98,7 @@ class TorchCuda:
     def _record(self, work: Callable[[], Any], pool: Any) -> tuple[Any, Any]:
         # Not torch.cuda.graph, which waits for the whole GPU and empties the caller's caches.
         graph = torch.cuda.CUDAGraph()
-        with self._gpu._gpu.capturing():  # a free or a wait by fdhw would break the capture
+        with self._gpu.gpu.capturing():  # a free or a wait by fdhw would break the capture
             graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
                 results = work()

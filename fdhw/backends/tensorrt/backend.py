@@ -108,7 +108,7 @@ class TensorRTBackend(Backend):
             own_stream = undo.enter_context(Stream(gpu, stream))
             flavor = flavors.current()
             plugin_libraries.load(flavor, options.plugins)
-            with gpu._setting_up():
+            with gpu.setting_up():
                 if isinstance(model, OnnxSource):
                     recipe = Recipe(flavor, model, options, folder, rebuild)
                     built, metadata = recipe.load(gpu), model.file.properties
@@ -171,7 +171,7 @@ class TensorRTBackend(Backend):
             network = NetworkInfo(model.inputs, model.outputs)
             return ModelInfo("onnx", {model.name or "main": network}, metadata=model.properties)
         file = engine_format.read(content, str(source))
-        with Device(0) as device, device._setting_up():
+        with Device(0) as device, device.setting_up():
             engine = Engine(flavors.current(), file.plan, str(source))
             signature, bounds = engine.signature, engine.profiles
             del engine
@@ -228,10 +228,10 @@ class TensorRTBackend(Backend):
         self._built = self._built._replace(engine=None)
         self._settings = self._settings._replace(recipe=None)
         stream = self._stream
-        steps = [stream._queue.synchronize, stream.close, stream.drop]
+        steps = [stream.queue.synchronize, stream.close, stream.drop]
         if runner is not None:
             steps.insert(1, runner.close)
-        self._device._gpu.release(*steps)
+        self._device.gpu.release(*steps)
 
     def on_benchmark(self, inputs: Sequence[Array], timer: Timer) -> BenchmarkResult:
         """Bind the arrays in the first run, so that the others time the engine alone."""
@@ -271,10 +271,10 @@ class TensorRTBackend(Backend):
             return built
         if settings.recipe is not None and gpu.name != self._device.name:
             best = {name: bounds.opt for name, bounds in built.profiles[0].items()}
-            with gpu._setting_up():
+            with gpu.setting_up():
                 return settings.recipe.cover(gpu, built.profiles[0], best)
         plan, title = self.serialize(), built.engine.title
-        with gpu._setting_up():
+        with gpu.setting_up():
             engine = Engine(settings.flavor, plan, title, settings.allow_host_code)
         return built._replace(engine=engine)
 
@@ -311,7 +311,7 @@ class TensorRTBackend(Backend):
             logger.warning("%s, so it is being rebuilt; shapes= avoids this", problem)
         self._stream.synchronize()
         self._device.empty_cache()  # the builder needs room to time its kernels
-        with self._device._setting_up():
+        with self._device.setting_up():
             built = recipe.cover(self._device, self._built.profiles[0], request)
             runner = self._new_runner(built)
             self._built, self._runner = built, runner

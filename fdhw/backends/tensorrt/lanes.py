@@ -103,7 +103,7 @@ class Lane:
     def launch(self, addresses: Sequence[int], staging: Staging | None, wait: bool) -> None:
         """Run with each tensor at its address, between the copies of ``staging`` if given."""
         if addresses != self._addresses or not self._replays:
-            self._stream.device._bind_context()
+            self._stream.device.bind_context()
             if addresses != self._addresses:
                 self._bind(addresses)
             # TensorRT finishes setting up in a first run, which cannot be part of a graph.
@@ -111,7 +111,7 @@ class Lane:
             if self._runs > self._patience and self._captures_left and self.regular:
                 self._capture(staging)
         if self._replays and self._graph is not None:
-            self._graph._enqueue(self._stream._queue, wait)  # the backend holds both
+            self._graph.enqueue(self._stream.queue, wait)  # the backend holds both
             return
         try:
             self._execute(self._stream, staging)
@@ -130,7 +130,7 @@ class Lane:
         if not self._allocated:
             return {}
         memory, shapes = self._allocator.memory, self._allocator.shapes
-        self._stream._after((), list(memory.values()))
+        self._stream.after((), list(memory.values()))
         self._allocator.memory, self._allocator.shapes = {}, {}
         return {
             info.name: DeviceArray(
@@ -212,7 +212,7 @@ class Lane:
             staging.enqueue_download(stream)
 
     def _capture(self, staging: Staging | None) -> None:
-        own, gpu = self._stream, self._stream.device._gpu
+        own, gpu = self._stream, self._stream.device.gpu
         if gpu.setups:
             return
         # Addresses that keep moving must not pay for a capture each time.
@@ -220,7 +220,7 @@ class Lane:
         try:
             self.drop_graph()
             # A borrowed stream may be the default one, or be in use by another thread.
-            usable = nullcontext(own) if own._lender is None else Stream(own.device)
+            usable = Stream(own.device) if own.is_borrowed else nullcontext(own)
             with usable as stream, gpu.capture_lock:
                 if gpu.setups or not self._engine.flavor.may_capture(self.context, stream.handle):
                     return

@@ -36,7 +36,7 @@ class Runner:
     def __init__(self, engine: Engine, signature: Signature, stream: Stream, graphs: bool) -> None:
         self.engine = engine
         self._signature, self._stream, self._graphs = signature, stream, graphs
-        self._device, self._gpu = stream.device, stream.device._gpu
+        self._device, self._gpu = stream.device, stream.device.gpu
         self._arena = stream.empty(0, np.uint8)
         self._mirror: HostArray = np.empty(0, np.uint8)
         self._rooms: dict[str, DeviceArray] = {}
@@ -92,7 +92,7 @@ class Runner:
             for target in out:
                 if isinstance(target, DeviceArray) and isinstance(target.memory, BorrowedMemory):
                     # Its owner will read it on the default stream, which follows the device's.
-                    self._device._queue.before(target.memory.usage, False)
+                    self._device.home.before(target.memory.usage, False)
         return results
 
     def close(self) -> None:
@@ -107,7 +107,7 @@ class Runner:
                 steps.callback(lane.drop_graph)
 
     def _new_lane(self) -> Lane:
-        with self._device._setting_up():
+        with self._device.setting_up():
             return Lane(self.engine, self._signature, self._stream, self._scratch, self._graphs)
 
     # From numpy to numpy, through buffers that stay where they are.
@@ -118,13 +118,13 @@ class Runner:
         for place, view in staging.small_inputs:
             view[...] = inputs[place]
         for place, address in staging.large_inputs:
-            stream._upload(address, inputs[place], waits_later=True)
+            stream.enqueue_upload(address, inputs[place], waits_later=True)
         lane.launch(staging.addresses, staging, not staging.large_outputs)
         results = [*out]
         if staging.large_outputs:
             for place, info, address in staging.large_outputs:
                 results[place] = self._host_target(out[place], info.shape, info.dtype)
-                stream._download(results[place], address)
+                stream.enqueue_download(results[place], address)
             stream.synchronize()
         for place, view in staging.small_outputs:
             target = out[place]
@@ -165,7 +165,7 @@ class Runner:
         for place, (result, target) in enumerate(zip(found, out, strict=True)):
             if isinstance(result, DeviceArray) and not isinstance(target, DeviceArray):
                 results[place] = self._host_target(target, result.shape, result.dtype)
-                stream._download(results[place], result.ptr)
+                stream.enqueue_download(results[place], result.ptr)
         stream.synchronize()
         return results
 
@@ -177,7 +177,7 @@ class Runner:
         writes: list[Any] = []
         addresses, spare_address = [], self._scratch.ptr  # even an empty tensor needs an address
         try:
-            stream._before(reads, ())
+            stream.before(reads, ())
             for info, array in zip(lane.inputs, inputs, strict=True):
                 if info.name in lane.host_arrays:
                     self._fill_host_input(info.name, array)
@@ -187,9 +187,9 @@ class Runner:
                     source, array = array, self._room_for(info)
                     writes.append(array)
                     if isinstance(source, DeviceArray):
-                        stream._copy(array.ptr, source.ptr, source.nbytes)
+                        stream.enqueue_copy(array.ptr, source.ptr, source.nbytes)
                     else:
-                        stream._upload(array.ptr, source, waits_later=waits_later)
+                        stream.enqueue_upload(array.ptr, source, waits_later=waits_later)
                 addresses.append(array.ptr if array.nbytes else spare_address)
             results: dict[str, Any] = {}
             for info, shape, target in zip(lane.outputs, lane.result_shapes, out, strict=True):
@@ -197,7 +197,7 @@ class Runner:
                     addresses.append(0)
                     continue
                 if _can_bind(target, shape, [*reads, *writes]):
-                    stream._before((), [target])
+                    stream.before((), [target])
                 elif waits_later and not isinstance(target, DeviceArray):  # bound for the host
                     target = self._room_for(info)
                 else:
@@ -207,7 +207,7 @@ class Runner:
                 addresses.append(target.ptr if target.nbytes else spare_address)
             lane.launch(addresses, None, False)
         finally:
-            stream._after(reads, [*writes, self._scratch])
+            stream.after(reads, [*writes, self._scratch])
             allocated = lane.take_allocated()
         if not lane.regular:
             results |= allocated

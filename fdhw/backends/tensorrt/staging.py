@@ -80,8 +80,8 @@ class Staging:
 
     def enqueue_upload(self, stream: Stream) -> None:
         """Copy the small inputs from the mirror."""
-        stream._upload(self._base, self._incoming, waits_later=True)
+        stream.enqueue_upload(self._base, self._incoming, waits_later=True)
 
     def enqueue_download(self, stream: Stream) -> None:
         """Copy the small outputs to the mirror."""
-        stream._download(self._outgoing, self._outputs_at)
+        stream.enqueue_download(self._outgoing, self._outputs_at)
