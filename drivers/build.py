@@ -11,6 +11,7 @@ import runpy
 import shlex
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -23,6 +24,11 @@ DRIVERS = Path(__file__).resolve().parent
 ROOT = DRIVERS.parent
 STUB_CORE = "libfdhw_stub_core.so"  # the other stubs link to it
 FLAGS = ("-shared", "-fPIC", "-O2", "-pthread", "-Wall", "-Wextra", "-Werror", "-Wl,-Bsymbolic")
+# The vendors' names that fdhw-stub preloads, and the stub behind each.
+SONAMES = {
+    **dict.fromkeys(("libcudart.so.13", "libcudart.so.12", "libcuda.so.1"), "libfdhw_stub_cuda.so"),
+    **dict.fromkeys(("libbmrt.so.1.0", "libbmlib.so.0"), "libfdhw_stub_sophgo.so"),
+}
 
 
 def build(folder: Path, words: Sequence[str] = (), extra_flags: Sequence[str] = ()) -> list[Path]:
@@ -42,6 +48,8 @@ def build(folder: Path, words: Sequence[str] = (), extra_flags: Sequence[str] = 
     with ThreadPoolExecutor(os.cpu_count()) as compilers:
         made += compilers.map(compile_one, [name for name in chosen if name == STUB_CORE])
         made += compilers.map(compile_one, [name for name in chosen if name != STUB_CORE])
+        sonames = [name for name, stub in SONAMES.items() if stub in chosen]
+        made += compilers.map(lambda name: _compile_soname(folder / name, extra_flags), sonames)
     return made
 
 
@@ -68,6 +76,15 @@ def _emit_declarations(header: Path, module: Path) -> Path:
     with _replacing(module) as draft:
         make_py_source(ffi, f"fdhw._native.{header.stem}", str(draft))
     return module
+
+
+def _compile_soname(library: Path, extra_flags: Sequence[str]) -> Path:
+    # Programs ask for a version that is named as the library is. A symbol with none satisfies it.
+    with tempfile.NamedTemporaryFile("w") as versions:
+        print(f"{library.name} {{ }};", file=versions, flush=True)
+        flags = [f"-Wl,--version-script={versions.name}", f"-l:{SONAMES[library.name]}"]
+        flags += [f"-l:{STUB_CORE}", *extra_flags]
+        return _compile(library, [ROOT / "stubs" / "soname.c"], flags)
 
 
 def _compile(library: Path, sources: Iterable[Path], flags: Sequence[str]) -> Path:

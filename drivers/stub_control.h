@@ -34,6 +34,8 @@ stub_t *stub_instance(void);
 /* Options are read when the stub is reset, which forgets everything else. */
 void stub_set_option(stub_t *stub, const char *name, int64_t value);
 void stub_reset(stub_t *stub, int devices, uint64_t memory, bool log, stub_callback_t callback);
+void stub_set_callback(stub_t *stub, stub_callback_t callback);
+void stub_set_log(stub_t *stub, bool log);
 void stub_set_memory(stub_t *stub, uint64_t memory);
 void stub_set_computes(stub_t *stub, bool computes);
 
@@ -42,6 +44,7 @@ void stub_set_failure_status(stub_t *stub, const char *function, int status);
 void stub_set_delay(stub_t *stub, const char *function, double seconds);
 void stub_add_fault(stub_t *stub, const char *function, uint64_t nth, int status);
 void stub_clear_faults(stub_t *stub);
+void stub_clear_delays(stub_t *stub);
 
 /* Calls and violations of a stand-in that is written in Python. */
 int stub_begin_call(stub_t *stub, const char *function);
@@ -53,6 +56,13 @@ char *stub_take_calls(stub_t *stub, size_t *size);
 char *stub_take_faults(stub_t *stub, size_t *size);
 char *stub_take_violations(stub_t *stub, size_t *size);
 void stub_free_records(char *records);
+
+/* Under fdhw-stub, one stub serves the whole process, and keeps a journal for the report. */
+bool stub_serves_process(stub_t *stub);
+void stub_add_to_journal(stub_t *stub, const char *kind, const char *text);
+
+/* Runs all the work that nothing has waited for. */
+void stub_finish(stub_t *stub);
 
 /* Fills up to `capacity` entries, and returns how many there are. */
 size_t stub_list(stub_t *stub, stub_entry_t *entries, size_t capacity);

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from fdhw import libraries
+from fdhw.errors import UnavailableError
 from fdhw.resources import Resource, unreleased
 from fdhw.testing.records import Allocation
 
@@ -38,21 +39,38 @@ class Instance:
         self.callback = self.ffi.callback(
             "stub_callback_t", lambda event, data: self.on_event(event, data), error=-1
         )
-        self._taken = False
+        self._taken: bool = self.lib.stub_serves_process(self.handle)
         self._survivors: weakref.WeakSet[Resource] = weakref.WeakSet()
 
     @classmethod
     def take(cls, path: Path) -> Instance:
         """Return a copy of the library at ``path`` that nothing uses."""
         with _lock:
-            loaded = _instances.setdefault(path, [])
+            loaded = cls._loaded(path)
             instance = next((each for each in loaded if each._is_free()), None)
             if instance is None:
-                instance = cls(_copy(path) if loaded else path)
-                loaded.append(instance)
+                loaded.append(instance := cls(_copy(path)))
             instance._taken = True
         instance.on_reuse()
         return instance
+
+    @classmethod
+    def of_the_process(cls, path: Path) -> Instance:
+        """Return the copy that ``fdhw-stub`` has put in the vendor's place."""
+        with _lock:
+            instance = cls._loaded(path)[0]
+        if not instance.lib.stub_serves_process(instance.handle):
+            raise UnavailableError(
+                f"{path} was not preloaded: this process has lost the LD_PRELOAD of fdhw-stub, "
+                "or that command belongs to another installation of fdhw"
+            )
+        return instance
+
+    @classmethod
+    def _loaded(cls, path: Path) -> list[Instance]:
+        if path not in _instances:
+            _instances[path] = [cls(path)]
+        return _instances[path]
 
     def give_back(self, survivors: list[Resource]) -> None:
         """End the block. The copy stays as it is for as long as ``survivors`` need it."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import difflib
 import gc
 import threading
@@ -10,7 +11,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from numbers import Real
 from pathlib import Path
-from traceback import walk_tb
+from traceback import format_exception, walk_tb
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from fdhw import libraries
@@ -65,6 +66,7 @@ class Stub:
         self._instance: Instance | None = None
         self._library: Library | None = None
         self._block: ExitStack | None = None
+        self._serves_process = False
         self._lock = threading.RLock()
         self._calls: list[Call] = []
         self._violations: list[str] = []
@@ -154,10 +156,7 @@ class Stub:
             for name, value in self._options.items():
                 self._control("stub_set_option", name.encode(), value)
             self._control("stub_reset", self._devices, self._memory, self._log, instance.callback)
-            for function, status in self._failures.items():
-                self._control("stub_set_failure_status", function.encode(), status)
-            self._library = self._open(instance.path)
-            self._announce_compute()
+            self._connect()
             self._install(block)
             self._block = block.pop_all()
         return self
@@ -237,7 +236,35 @@ class Stub:
 
         return call
 
+    # Under ``fdhw-stub``.
+
+    def _serve_process(self) -> None:
+        """Take over the process's own stub for good, with all that has been done on it so far."""
+        instance = self._instance = Instance.of_the_process(libraries.NATIVE_DIR / self._file)
+        instance.on_event = self._answer
+        self._serves_process, self._block = True, ExitStack()
+        self._connect()
+        self._control("stub_set_callback", instance.callback)
+
+        @atexit.register
+        def let_go() -> None:  # C++ destructors call the stub when Python is gone
+            self._control("stub_finish")
+            self._control("stub_set_callback", instance.ffi.NULL)
+
+    def _withdraw_violations(self) -> list[str]:
+        self._control("stub_audit")
+        with self._lock:
+            taken, self._violations = self.violations, []
+            self._control("stub_add_to_journal", b"withdrawn", b"")
+        return taken
+
     # The machinery.
+
+    def _connect(self) -> None:
+        for function, status in self._failures.items():
+            self._control("stub_set_failure_status", function.encode(), status)
+        self._library = self._open(self._attached().path)
+        self._announce_compute()
 
     def _attached(self) -> Instance:
         if self._instance is None:
@@ -275,7 +302,10 @@ class Stub:
             with _collector_pause:
                 self._on_event(event, data)
         except BaseException as error:  # it cannot cross the C frames
-            self._errors.setdefault(threading.get_ident(), error)
+            if self._serves_process:  # the caller is C code, which would never raise it
+                self._report("exception", "".join(format_exception(error, limit=-3)).rstrip())
+            else:
+                self._errors.setdefault(threading.get_ident(), error)
             return 1
         return 0
 

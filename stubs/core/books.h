@@ -36,7 +36,7 @@ struct stub_books {
     } options[MAX_OPTIONS];
     rule_t *rules;
     fault_t *faults;
-    records_t calls, fired, violations;
+    records_t calls, fired, violations, remarks;
     size_t violation_count;
 
     stub_object_t **objects; /* live and lately freed, by address */
@@ -44,14 +44,21 @@ struct stub_books {
     stub_object_t *oldest_freed, *newest_freed;
     size_t freed_count;
     uint64_t freed_host_bytes, serial;
+    uint64_t journaled; /* the last serial that the journal knows */
 };
 
 #pragma GCC visibility push(hidden)
 struct stub_books *open_books(stub_t *stub); /* takes the lock */
 void *allocate_or_die(void *old, size_t size);
 void append_record(records_t *records, const char *format, ...) STUB_PRINTF(2);
+void record_violation(stub_t *stub, const char *text);
 void clear_ledger(stub_t *stub);
 void audit_ledger(stub_call_t *call);
+
+/* Returns false if the stub keeps no journal, or it cannot be written. */
+bool stub_journal(const stub_t *stub, const char *kind, const char *text);
+void journal_new_objects(stub_t *stub);
+void journal_free(stub_call_t *call, const stub_object_t *object);
 #pragma GCC visibility pop
 
 #endif

@@ -39,7 +39,7 @@ void *allocate_or_die(void *old, size_t size) {
 }
 
 void append_record(records_t *records, const char *format, ...) {
-    char text[1024];
+    char text[4096];
     va_list values;
     va_start(values, format);
     vsnprintf(text, sizeof text, format, values);
@@ -148,6 +148,7 @@ static void log_call(stub_t *stub, const char *function, int status, const char 
 
 void stub_leave(stub_call_t *call) {
     log_call(call->stub, call->function, call->status, call->arguments);
+    journal_new_objects(call->stub);
     stub_unlock();
 }
 
@@ -163,17 +164,22 @@ void stub_log_call(stub_t *stub, const char *function, int status, const char *a
     stub_unlock();
 }
 
+void record_violation(stub_t *stub, const char *text) {
+    append_record(&stub->books->violations, "%s", text);
+    /* With no journal and no Python, there is nobody to collect the report. */
+    if (!stub_journal(stub, "violation", text) && (stub->serves_process || !stub->books->callback))
+        fprintf(stderr, "fdhw stub: %s\n", text);
+}
+
 void stub_violation(stub_call_t *call, const char *kind, const char *format, ...) {
-    struct stub_books *books = call->stub->books;
-    if (++books->violation_count > MAX_VIOLATIONS) return;
-    char text[800];
+    if (++call->stub->books->violation_count > MAX_VIOLATIONS) return;
+    char text[1024];
+    int start = snprintf(text, sizeof text, "%.40s: %.180s ", kind, call->function);
     va_list values;
     va_start(values, format);
-    vsnprintf(text, sizeof text, format, values);
+    vsnprintf(text + start, sizeof text - (size_t)start, format, values);
     va_end(values);
-    append_record(&books->violations, "%s: %s %s", kind, call->function, text);
-    /* A program with no Python in it has nobody to collect the report. */
-    if (!books->callback) fprintf(stderr, "fdhw stub: %s: %s %s\n", kind, call->function, text);
+    record_violation(call->stub, text);
 }
 
 int stub_callback(stub_call_t *call, int event, void *data) {

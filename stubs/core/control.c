@@ -43,6 +43,16 @@ void stub_reset(stub_t *stub, int devices, uint64_t memory, bool log, stub_callb
     stub_unlock();
 }
 
+void stub_set_callback(stub_t *stub, stub_callback_t callback) {
+    open_books(stub)->callback = callback;
+    stub_unlock();
+}
+
+void stub_set_log(stub_t *stub, bool log) {
+    open_books(stub)->log = log;
+    stub_unlock();
+}
+
 void stub_set_memory(stub_t *stub, uint64_t memory) {
     open_books(stub);
     stub->memory = memory;
@@ -89,8 +99,16 @@ void stub_clear_faults(stub_t *stub) {
     stub_unlock();
 }
 
+void stub_clear_delays(stub_t *stub) {
+    struct stub_books *books = open_books(stub);
+    for (rule_t *rule = books->rules; rule; rule = rule->next) rule->delay = 0;
+    books->has_delays = false;
+    stub_unlock();
+}
+
 void stub_add_violation(stub_t *stub, const char *text) {
-    append_record(&open_books(stub)->violations, "%s", text);
+    open_books(stub);
+    record_violation(stub, text);
     stub_unlock();
 }
 
@@ -140,4 +158,9 @@ void stub_audit(stub_t *stub) {
     STUB_QUIET_CALL(stub, call, "the final check");
     audit_ledger(&call);
     if (stub->audit) stub->audit(&call);
+}
+
+void stub_finish(stub_t *stub) {
+    STUB_QUIET_CALL(stub, call, "the final wait");
+    if (stub->finish) stub->finish(&call);
 }

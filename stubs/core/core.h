@@ -42,12 +42,14 @@ struct stub {
     uint64_t used[STUB_MAX_DEVICES];
     uint64_t epoch;          /* differs after each reset, which lets thread-local state expire */
     bool computes;           /* whether the test has set `compute` */
+    void (*finish)(stub_call_t *call); /* runs what is pending; a stub may set it */
+    bool serves_process;     /* whether fdhw-stub has put it in the vendor's place */
     struct stub_books *books; /* the core's own */
 };
 
 /* Defines the library's `stub_t`. With no Python in the process it has one device of 8 GiB. */
 #define STUB_DEFINE(name, reset_hook, audit_hook)                                                  \
-    stub_t name = {reset_hook, audit_hook, 0, 0, {0}, 0, false, NULL};                             \
+    stub_t name = {reset_hook, audit_hook, 0, 0, {0}, 0, false, NULL, false, NULL};                \
     stub_t *stub_instance(void) { return &name; }
 
 /* Calls */
@@ -83,6 +85,15 @@ void stub_note(stub_call_t *call, const char *format, ...) STUB_PRINTF(2);
 
 /* Records "<kind>: <function> <text>". Kinds are such as "overrun" and "race". */
 void stub_violation(stub_call_t *call, const char *kind, const char *format, ...) STUB_PRINTF(3);
+
+/* Adds a "kernel" or a "note" to the report of fdhw-stub, once for each text. Neither fails it. */
+void stub_remark(stub_call_t *call, const char *kind, const char *text);
+
+/* The path of the library or program that called the stub. */
+const char *stub_caller(void);
+
+/* Takes the settings of fdhw-stub from the environment, and starts to report to it. */
+void stub_serve_process(stub_t *stub);
 
 /* An entry of the Python class's `options`. */
 int64_t stub_option(const stub_t *stub, const char *name, int64_t fallback);

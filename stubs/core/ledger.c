@@ -155,6 +155,7 @@ void stub_free(stub_call_t *call, stub_object_t *object) {
     stub_storage_t storage = object->kind->storage;
     if (object->freed_by) return;
     object->freed_by = call->function;
+    journal_free(call, object);
     if (object->kind->on_device) call->stub->used[object->device] -= object->size;
     if (storage == STUB_BORROWED) { /* its owner may use the address again at once */
         forget(books, object);

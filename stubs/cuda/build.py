@@ -1,1 +1,1 @@
-LIBRARIES = {"libfdhw_stub_cuda.so": ["-lfdhw_stub_core"]}
+LIBRARIES = {"libfdhw_stub_cuda.so": ["-lfdhw_stub_core", "-ldl"]}

@@ -1,34 +1,96 @@
-/* Versions, errors, devices, and what each thread has of its own. */
+/* Versions, devices, and what each thread has of its own. */
+#include <pthread.h>
 #include <stdio.h>
 
-#include "cuda/gpu.h"
+#include "cuda/clients.h"
 
-enum { VERSION = 13000, MAJOR = 8, MINOR = 9 };
+_Thread_local const char *driver_function;
+
+static enum { UNUSED, IN_USE, INHERITED } state;
+
+enum { STACK_SIZE, PRINTF_SIZE, HEAP_SIZE, LIMIT_COUNT = 8 };
+static size_t limits[STUB_MAX_DEVICES][LIMIT_COUNT];
+
+static void finish_all(stub_call_t *call) {
+    for (int device = 0; state != INHERITED && device < stub.devices; device++)
+        finish_device(call, device);
+}
 
 static void reset(stub_t *unused) {
     (void)unused;
+    stub.finish = finish_all;
+    state = UNUSED;
+    memset(limits, 0, sizeof limits);
     clear_work(&pending);
     reset_captures();
     reset_streams();
     reset_kernels();
+    reset_contexts();
 }
 
 static void audit(stub_call_t *call) {
-    for (size_t i = 0; i < pending.count; i++) check_host(call, pending.items[i]);
+    for (size_t i = 0; state != INHERITED && i < pending.count; i++)
+        check_host(call, pending.items[i]);
 }
 
 STUB_DEFINE(stub, reset, audit)
 
+static void disown_in_child(void) {
+    if (stub.serves_process && state == IN_USE) state = INHERITED;
+}
+
+__attribute__((constructor)) static void watch_forks(void) {
+    pthread_atfork(NULL, NULL, disown_in_child);
+}
+
 thread_t *this_thread(void) {
-    static _Thread_local thread_t state;
+    static _Thread_local thread_t own;
     static uint64_t threads;
-    if (state.epoch != stub.epoch) state = (thread_t){.epoch = stub.epoch, .id = ++threads};
-    return &state;
+    if (own.epoch != stub.epoch) own = (thread_t){.epoch = stub.epoch, .id = ++threads};
+    return &own;
+}
+
+/* As in CUDA, the list ends at its first entry that is no device, and is read once. */
+static void hide_devices(void) {
+    const char *list = getenv("CUDA_VISIBLE_DEVICES");
+    if (!list) return;
+    int visible = 0;
+    for (char *end; visible < stub.devices; list = end + (*end == ',')) {
+        long index = strtol(list, &end, 10);
+        if (end == list || index < 0 || index >= stub.devices) break;
+        visible++;
+    }
+    stub.devices = visible;
+}
+
+void initialize(void) {
+    if (state != UNUSED) return;
+    state = IN_USE;
+    if (stub.serves_process) hide_devices();
+}
+
+bool is_drivers(const stub_call_t *call) {
+    return call->function[0] == 'c' && call->function[2] != 'd';
+}
+
+const char *take_name(const char *own) {
+    const char *name = driver_function ? driver_function : own;
+    driver_function = NULL;
+    return name;
+}
+
+void begin_call(stub_call_t *call) {
+    if (!is_drivers(call)) initialize();
+    if (state != IN_USE) answer(call, cudaErrorInitializationError);
+    if (!stub.devices) answer(call, cudaErrorNoDevice);
+    if (!call->status && !is_drivers(call) && !current_context())
+        use_primary_context(this_thread()->device);
 }
 
 void remember_error(stub_call_t **call) {
     int status = (*call)->status;
-    if (status && status != cudaErrorNotReady) this_thread()->last_error = (cudaError_t)status;
+    if (status && status != cudaErrorNotReady && !is_drivers(*call))
+        this_thread()->last_error = (cudaError_t)status;
 }
 
 cudaError_t answer(stub_call_t *call, cudaError_t status) {
@@ -45,145 +107,62 @@ void *zeroed(size_t size) {
     return memory;
 }
 
-#define ERROR(name, text) {name, #name, text}
-static const struct {
-    cudaError_t code;
-    const char *name, *text;
-} ERRORS[] = {
-    ERROR(cudaSuccess, "no error"),
-    ERROR(cudaErrorInvalidValue, "invalid argument"),
-    ERROR(cudaErrorMemoryAllocation, "out of memory"),
-    ERROR(cudaErrorInitializationError, "initialization error"),
-    ERROR(cudaErrorCudartUnloading, "the runtime is shutting down"),
-    ERROR(cudaErrorInvalidPitchValue, "invalid pitch"),
-    ERROR(cudaErrorInvalidMemcpyDirection, "invalid direction of copy"),
-    ERROR(cudaErrorInsufficientDriver, "the driver is missing or too old"),
-    ERROR(cudaErrorDevicesUnavailable, "the devices are busy"),
-    ERROR(cudaErrorNoDevice, "there is no device"),
-    ERROR(cudaErrorInvalidDevice, "invalid device ordinal"),
-    ERROR(cudaErrorInvalidResourceHandle, "invalid resource handle"),
-    ERROR(cudaErrorIllegalState, "not possible in this state"),
-    ERROR(cudaErrorNotReady, "device not ready"),
-    ERROR(cudaErrorIllegalAddress, "illegal memory access"),
-    ERROR(cudaErrorHostMemoryAlreadyRegistered, "the range is already registered"),
-    ERROR(cudaErrorHostMemoryNotRegistered, "the range is not registered"),
-    ERROR(cudaErrorLaunchFailure, "a launch failed"),
-    ERROR(cudaErrorNotPermitted, "operation not permitted"),
-    ERROR(cudaErrorNotSupported, "operation not supported"),
-    ERROR(cudaErrorStreamCaptureUnsupported, "not permitted during a capture"),
-    ERROR(cudaErrorStreamCaptureInvalidated, "an earlier error invalidated the capture"),
-    ERROR(cudaErrorStreamCaptureMerge, "two captures would merge"),
-    ERROR(cudaErrorStreamCaptureUnmatched, "the capture began on another stream"),
-    ERROR(cudaErrorStreamCaptureUnjoined, "the capture has work that was not joined"),
-    ERROR(cudaErrorStreamCaptureIsolation, "a dependency would cross the capture's edge"),
-    ERROR(cudaErrorStreamCaptureImplicit, "the default stream would depend on a capture"),
-    ERROR(cudaErrorCapturedEvent, "the event was last recorded in a capture"),
-    ERROR(cudaErrorStreamCaptureWrongThread, "the capture began on another thread"),
-    ERROR(cudaErrorUnknown, "unknown error"),
-};
-
-static const char *describe(cudaError_t error, bool name) {
-    for (size_t i = 0; i < sizeof ERRORS / sizeof *ERRORS; i++)
-        if (ERRORS[i].code == error) return name ? ERRORS[i].name : ERRORS[i].text;
-    return "unrecognized error code";
+static cudaError_t give_version(const char *function, int *version) {
+    STUB_CALL_AS(&stub, call, function, " ");
+    stub_call_t *remembered __attribute__((cleanup(remember_error), unused)) = &call;
+    return GIVE(&call, version, CUDA_RELEASE);
 }
 
-const char *cudaGetErrorName(cudaError_t error) { return describe(error, true); }
-const char *cudaGetErrorString(cudaError_t error) { return describe(error, false); }
-
-cudaError_t cudaGetLastError(void) {
-    STUB_CALL(&stub, call, " ");
-    answer(&call, this_thread()->last_error);
-    this_thread()->last_error = cudaSuccess;
-    return (cudaError_t)call.status;
-}
-
-cudaError_t cudaPeekAtLastError(void) {
-    STUB_CALL(&stub, call, " ");
-    return answer(&call, this_thread()->last_error);
-}
-
-static cudaError_t give(stub_call_t *call, int *place, int value) {
-    if (!answer(call, place ? cudaSuccess : cudaErrorInvalidValue)) *place = value;
-    remember_error(&call);
-    return (cudaError_t)call->status;
-}
-
-cudaError_t cudaRuntimeGetVersion(int *runtimeVersion) {
-    STUB_CALL(&stub, call, " ");
-    return give(&call, runtimeVersion, VERSION);
-}
-
-cudaError_t cudaDriverGetVersion(int *driverVersion) {
-    STUB_CALL(&stub, call, " ");
-    return give(&call, driverVersion, VERSION);
-}
+cudaError_t cudaRuntimeGetVersion(int *version) { return give_version(__func__, version); }
+cudaError_t cudaDriverGetVersion(int *version) { return give_version(__func__, version); }
+cudaError_t cuDriverGetVersion(int *version) { return give_version(__func__, version); }
 
 cudaError_t cudaGetDeviceCount(int *count) {
     CUDA_CALL(call, " ");
     if (count) *count = 0;
-    return give(&call, count, stub.devices);
+    return GIVE(&call, count, stub.devices);
 }
 
 cudaError_t cudaGetDevice(int *device) {
     CUDA_CALL(call, " ");
-    return give(&call, device, this_thread()->device);
+    return GIVE(&call, device, this_thread()->device);
 }
 
-static cudaError_t check_device(stub_call_t *call, int device) {
+cudaError_t check_device(stub_call_t *call, int device) {
     bool exists = device >= 0 && device < stub.devices;
     return answer(call, exists ? cudaSuccess : cudaErrorInvalidDevice);
 }
 
 cudaError_t cudaSetDevice(int device) {
     CUDA_CALL(call, "device=%d", device);
-    if (!check_device(&call, device)) this_thread()->device = device;
+    if (!check_device(&call, device)) use_primary_context(device);
     return (cudaError_t)call.status;
 }
 
-cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *prop, int device) {
-    CUDA_CALL(call, "device=%d", device);
-    if (!prop || check_device(&call, device)) return answer(&call, cudaErrorInvalidValue);
-    struct cudaDeviceProp known = {
-        .name = "fdhw stub GPU",
-        .uuid = {'f', 'd', 'h', 'w', (char)device},
-        .totalGlobalMem = stub.memory,
-        .warpSize = 32,
-        .maxThreadsPerBlock = 1024,
-        .major = MAJOR,
-        .minor = MINOR,
-    };
-    memcpy(prop, &known, offsetof(struct cudaDeviceProp, rest)); /* the caller's is smaller */
-    return cudaSuccess;
-}
-
-/* The name that CUDA 12's headers give it. */
-cudaError_t cudaGetDeviceProperties_v2(struct cudaDeviceProp *prop, int device) {
-    return cudaGetDeviceProperties(prop, device);
-}
-
-cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attr, int device) {
-    CUDA_CALL(call, "attr=%d device=%d", attr, device);
-    check_device(&call, device);
-    switch (attr) {
-    case cudaDevAttrMaxThreadsPerBlock: return give(&call, value, 1024);
-    case cudaDevAttrWarpSize: return give(&call, value, 32);
-    case cudaDevAttrIntegrated: return give(&call, value, 0);
-    case cudaDevAttrComputeCapabilityMajor: return give(&call, value, MAJOR);
-    case cudaDevAttrComputeCapabilityMinor: return give(&call, value, MINOR);
-    case cudaDevAttrMultiProcessorCount:
-    case cudaDevAttrCanMapHostMemory:
-    case cudaDevAttrUnifiedAddressing:
-    case cudaDevAttrHostRegisterSupported: return give(&call, value, 1);
-    }
-    return answer(&call, cudaErrorInvalidValue);
+cudaError_t synchronize_device(stub_call_t *call, int device) {
+    cudaError_t refusal = check_device_not_capturing(device);
+    if (!refusal) refusal = check_unsafe_call();
+    if (!refusal) finish_device(call, device); /* a wait that fails has still waited */
+    return answer(call, refusal);
 }
 
 cudaError_t cudaDeviceSynchronize(void) {
     CUDA_CALL(call, " ");
-    int device = this_thread()->device;
-    cudaError_t refusal = check_device_not_capturing(device);
-    if (!refusal) refusal = check_unsafe_call();
-    if (!refusal) finish_device(&call, device); /* a wait that fails has still waited */
-    return answer(&call, refusal);
+    return synchronize_device(&call, this_thread()->device);
+}
+
+cudaError_t cudaDeviceSetLimit(int limit, size_t value) {
+    CUDA_CALL(call, "limit=%d value=%zu", limit, value);
+    if (call.status || (unsigned)limit >= LIMIT_COUNT) return answer(&call, cudaErrorInvalidValue);
+    limits[this_thread()->device][limit] = value;
+    return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetLimit(size_t *value, int limit) {
+    static const size_t DEFAULTS[LIMIT_COUNT] = {
+        [STACK_SIZE] = 1 << 10, [PRINTF_SIZE] = 1 << 20, [HEAP_SIZE] = 8 << 20};
+    CUDA_CALL(call, "limit=%d", limit);
+    if ((unsigned)limit >= LIMIT_COUNT) return answer(&call, cudaErrorInvalidValue);
+    size_t chosen = limits[this_thread()->device][limit];
+    return GIVE(&call, value, chosen ? chosen : DEFAULTS[limit]);
 }

@@ -17,31 +17,42 @@ extern stub_t stub;
 
 /* Calls */
 
+enum { LEGACY_HANDLE = 1, PER_THREAD_HANDLE = 2, MAX_CONTEXTS = 64 };
+
 typedef struct {
     uint64_t epoch, id;
     int device;
     cudaError_t last_error;
     enum cudaStreamCaptureMode mode;
     uint64_t streams[STUB_MAX_DEVICES]; /* the per-thread default ones */
+    void *contexts[MAX_CONTEXTS];       /* the driver's stack of them */
+    unsigned depth;
     bool in_callback;
 } thread_t;
 
 thread_t *this_thread(void);
+const char *take_name(const char *own); /* or the driver function's that has forwarded to it */
+void begin_call(stub_call_t *call);
 void remember_error(stub_call_t **call);
 
 /* STUB_CALL, which also keeps a failure for cudaGetLastError. */
-#define CUDA_CALL(call, ...)                                                                       \
-    STUB_CALL(&stub, call, __VA_ARGS__);                                                           \
+#define CUDA_CALL(call, ...) CUDA_CALL_AS(call, __func__, __VA_ARGS__)
+#define CUDA_CALL_AS(call, function, ...)                                                          \
+    STUB_CALL_AS(&stub, call, take_name(function), __VA_ARGS__);                                   \
     stub_call_t *remembered __attribute__((cleanup(remember_error), unused)) = &call;              \
-    if (!call.status && !stub.devices) call.status = cudaErrorNoDevice
+    begin_call(&call)
 
 /* Sets the status unless a failure was injected, and returns it. */
 cudaError_t answer(stub_call_t *call, cudaError_t status);
 void *zeroed(size_t size); /* for small records; aborts with no memory */
 
+/* Gives a new object, or NULL, to the current context, whose end frees it. */
+stub_object_t *in_context(stub_object_t *object);
+void reset_contexts(void);
+
 /* Memory */
 
-extern const stub_kind_t DEVICE_MEMORY, PINNED_MEMORY, REGISTERED_MEMORY;
+extern const stub_kind_t DEVICE_MEMORY, PINNED_MEMORY, REGISTERED_MEMORY, MANAGED_MEMORY;
 
 typedef struct {
     stub_object_t *memory; /* NULL if pageable */
@@ -60,7 +71,7 @@ char *bytes_of(const range_t *range, bool overwrites);
 
 /* Work */
 
-typedef enum { MARKER, COPY, FILL, HOST_FUNCTION, KERNEL } work_kind_t;
+typedef enum { MARKER, COPY, FILL, HOST_FUNCTION, KERNEL, OPAQUE } work_kind_t;
 typedef enum { NON_BLOCKING, BLOCKING, LEGACY } stream_kind_t;
 
 typedef struct kernel {
@@ -99,12 +110,13 @@ typedef struct capture {
     enum cudaStreamCaptureMode mode;
     bool invalidated;
     work_list_t nodes;
+    stub_object_t *graph; /* what it will become, if that has been asked for */
 } capture_t;
 
 typedef struct stream {
     uint64_t handle, last, last_captured;
     stream_kind_t kind;
-    int device;
+    int device, priority;
     unsigned polls;
     capture_t *capture;
 } stream_t;
@@ -152,7 +164,7 @@ void reset_streams(void);
 void reset_captures(void);
 void reset_kernels(void);
 capture_t *find_capture(uint64_t id);
-void end_capture(capture_t *capture);
+void abandon_capture(const stream_t *stream); /* ends the one that began there, if any */
 
 /* Each returns the error, and invalidates the captures that forbid the call. */
 cudaError_t check_unsafe_call(void);

@@ -1,5 +1,5 @@
 /* Stream capture and graphs. A launch replays the nodes in the order that they were captured. */
-#include "cuda/gpu.h"
+#include "cuda/clients.h"
 
 typedef struct {
     work_list_t nodes;
@@ -24,13 +24,18 @@ capture_t *find_capture(uint64_t id) {
     return capture;
 }
 
-void end_capture(capture_t *capture) {
+static void end_capture(capture_t *capture) {
     EACH_STREAM(stream) if (stream->capture == capture) stream->capture = NULL;
     capture_t **link = &captures;
     while (*link != capture) link = &(*link)->next;
     *link = capture->next;
     clear_work(&capture->nodes);
+    if (capture->graph) stub_release(capture->graph);
     free(capture);
+}
+
+void abandon_capture(const stream_t *stream) {
+    if (stream->capture && stream->capture->origin == stream) end_capture(stream->capture);
 }
 
 void reset_captures(void) {
@@ -97,31 +102,65 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t handle, enum cudaStreamCaptureMo
     return cudaSuccess;
 }
 
-cudaError_t cudaStreamIsCapturing(cudaStream_t handle,
-                                  enum cudaStreamCaptureStatus *pCaptureStatus) {
-    CUDA_CALL(call, "stream=%p", (void *)handle);
-    stream_t *asked = get_stream(&call, handle);
-    if (call.status || !pCaptureStatus) return answer(&call, cudaErrorInvalidValue);
+static cudaError_t tell_status(stub_call_t *call, const stream_t *asked,
+                               enum cudaStreamCaptureStatus *status) {
+    if (call->status || !status) return answer(call, cudaErrorInvalidValue);
     EACH_STREAM(stream) {
         if (asked->kind == LEGACY && stream->capture && stream->kind == BLOCKING &&
             stream->device == asked->device)
-            return answer(&call, cudaErrorStreamCaptureImplicit);
+            return answer(call, cudaErrorStreamCaptureImplicit);
     }
-    *pCaptureStatus = !asked->capture               ? cudaStreamCaptureStatusNone
-                      : asked->capture->invalidated ? cudaStreamCaptureStatusInvalidated
-                                                    : cudaStreamCaptureStatusActive;
+    *status = !asked->capture               ? cudaStreamCaptureStatusNone
+              : asked->capture->invalidated ? cudaStreamCaptureStatusInvalidated
+                                            : cudaStreamCaptureStatusActive;
     return cudaSuccess;
 }
 
-/* Markers only order the nodes, and a replay on one stream keeps any order. */
-static stub_object_t *new_graph(stub_call_t *call, const stub_kind_t *kind, int device,
-                                const work_list_t *nodes) {
+cudaError_t cudaStreamIsCapturing(cudaStream_t handle,
+                                  enum cudaStreamCaptureStatus *pCaptureStatus) {
+    CUDA_CALL(call, "stream=%p", (void *)handle);
+    return tell_status(&call, get_stream(&call, handle), pCaptureStatus);
+}
+
+static stub_object_t *new_graph(stub_call_t *call, const stub_kind_t *kind, int device) {
     stub_object_t *object = stub_new(call, kind, device, sizeof(graph_t));
     if (!object) answer(call, cudaErrorMemoryAllocation);
-    for (size_t i = 0; object && i < nodes->count; i++)
+    return object;
+}
+
+/* Markers only order the nodes, and a replay on one stream keeps any order. */
+static void *fill_graph(stub_object_t *object, const work_list_t *nodes) {
+    for (size_t i = 0; i < nodes->count; i++)
         if (nodes->items[i]->kind != MARKER)
             append_work(&((graph_t *)object->data)->nodes, clone_work(nodes->items[i]));
-    return object;
+    return (void *)(uintptr_t)object->address;
+}
+
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t handle, enum cudaStreamCaptureStatus *status,
+                                     unsigned long long *id, cudaGraph_t *graph,
+                                     const void **dependencies, const void **edges, size_t *count) {
+    CUDA_CALL(call, "stream=%p", (void *)handle);
+    const stream_t *stream = get_stream(&call, handle);
+    if (tell_status(&call, stream, status) || !stream->capture) return (cudaError_t)call.status;
+    capture_t *capture = stream->capture;
+    if (graph && !capture->graph && (capture->graph = new_graph(&call, &GRAPH, stream->device)))
+        stub_retain(capture->graph)->internal = true;
+    if (graph && capture->graph) *graph = (cudaGraph_t)(uintptr_t)capture->graph->address;
+    if (id) *id = capture->id;
+    if (dependencies) *dependencies = NULL; /* the stub has no handles for nodes */
+    if (edges) *edges = NULL;
+    if (count) *count = 0;
+    return (cudaError_t)call.status;
+}
+
+/* The names that CUDA 12's headers give it. */
+__typeof__(cudaStreamGetCaptureInfo) cudaStreamGetCaptureInfo_v3
+    __attribute__((alias("cudaStreamGetCaptureInfo")));
+
+cudaError_t cudaStreamGetCaptureInfo_v2(cudaStream_t handle, enum cudaStreamCaptureStatus *status,
+                                        unsigned long long *id, cudaGraph_t *graph,
+                                        const void **dependencies, size_t *count) {
+    return cudaStreamGetCaptureInfo(handle, status, id, graph, dependencies, NULL, count);
 }
 
 cudaError_t cudaStreamEndCapture(cudaStream_t handle, cudaGraph_t *pGraph) {
@@ -142,8 +181,12 @@ cudaError_t cudaStreamEndCapture(cudaStream_t handle, cudaGraph_t *pGraph) {
         if (!capture->nodes.items[i]->marked && capture->nodes.items[i]->kind != MARKER)
             answer(&call, cudaErrorStreamCaptureUnjoined);
     if (!call.status && pGraph) {
-        stub_object_t *graph = new_graph(&call, &GRAPH, stream->device, &capture->nodes);
-        if (graph) *pGraph = (cudaGraph_t)(uintptr_t)graph->address;
+        stub_object_t *graph = capture->graph;
+        if (!graph || graph->freed_by) graph = new_graph(&call, &GRAPH, stream->device);
+        if (graph) {
+            graph->internal = false;
+            *pGraph = fill_graph(graph, &capture->nodes);
+        }
     }
     end_capture(capture);
     return (cudaError_t)call.status;
@@ -159,8 +202,8 @@ static cudaError_t instantiate(stub_call_t *call, cudaGraphExec_t *place, cudaGr
     stub_object_t *graph = get_graph(call, &GRAPH, handle);
     if (call->status || !place) return answer(call, cudaErrorInvalidValue);
     const graph_t *source = graph->data;
-    stub_object_t *made = new_graph(call, &EXECUTABLE, graph->device, &source->nodes);
-    if (made) *place = (cudaGraphExec_t)(uintptr_t)made->address;
+    stub_object_t *made = in_context(new_graph(call, &EXECUTABLE, graph->device));
+    if (made) *place = fill_graph(made, &source->nodes);
     return (cudaError_t)call->status;
 }
 
@@ -174,6 +217,20 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *pGraphExec, cudaGraph
                                           unsigned long long flags) {
     CUDA_CALL(call, "graph=%p flags=%llu", (void *)graph, flags);
     return instantiate(&call, pGraphExec, graph);
+}
+
+cudaError_t cudaGraphGetNodes(cudaGraph_t handle, void **nodes, size_t *count) {
+    CUDA_CALL(call, "graph=%p", (void *)handle);
+    const stub_object_t *graph = get_graph(&call, &GRAPH, handle);
+    if (nodes) return refuse(&call, "except to count the nodes");
+    return GIVE(&call, count, ((graph_t *)graph->data)->nodes.count);
+}
+
+cudaError_t cudaGraphUpload(cudaGraphExec_t graph, cudaStream_t stream) {
+    CUDA_CALL(call, "graph=%p stream=%p", (void *)graph, (void *)stream);
+    get_graph(&call, &EXECUTABLE, graph);
+    get_stream(&call, stream);
+    return (cudaError_t)call.status;
 }
 
 static bool uses_freed_memory(stub_call_t *call, const work_t *node) {

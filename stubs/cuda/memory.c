@@ -1,9 +1,10 @@
-/* Device, pinned and registered memory. */
-#include "cuda/gpu.h"
+/* Device, managed, pinned and registered memory. */
+#include "cuda/clients.h"
 
 const stub_kind_t DEVICE_MEMORY = {"device memory", STUB_REMOTE, true, NULL};
 const stub_kind_t PINNED_MEMORY = {"pinned memory", STUB_MAPPED, false, NULL};
 const stub_kind_t REGISTERED_MEMORY = {"registered memory", STUB_BORROWED, false, NULL};
+const stub_kind_t MANAGED_MEMORY = {"managed memory", STUB_MAPPED, false, NULL};
 
 bool resolve(stub_call_t *call, range_t *range, bool must_be_known) {
     range->memory = NULL;
@@ -30,7 +31,7 @@ static cudaError_t allocate(stub_call_t *call, const stub_kind_t *kind, void **p
     if (!place || answer(call, check_unsafe_call())) return answer(call, cudaErrorInvalidValue);
     *place = NULL;
     if (!size) return cudaSuccess;
-    stub_object_t *memory = stub_new(call, kind, this_thread()->device, size);
+    stub_object_t *memory = in_context(stub_new(call, kind, this_thread()->device, size));
     if (!memory) return answer(call, cudaErrorMemoryAllocation);
     *place = (void *)(uintptr_t)memory->address;
     stub_note(call, "address=%p", *place);
@@ -40,6 +41,28 @@ static cudaError_t allocate(stub_call_t *call, const stub_kind_t *kind, void **p
 cudaError_t cudaMalloc(void **devPtr, size_t size) {
     CUDA_CALL(call, "size=%zu", size);
     return allocate(&call, &DEVICE_MEMORY, devPtr, size);
+}
+
+cudaError_t cudaMallocAsync(void **place, size_t size, cudaStream_t handle) {
+    CUDA_CALL(call, "size=%zu stream=%p", size, (void *)handle);
+    const stream_t *stream = get_stream(&call, handle);
+    if (call.status || stream->capture) return refuse(&call, "in a capture");
+    return allocate(&call, &DEVICE_MEMORY, place, size);
+}
+
+cudaError_t cudaMallocPitch(void **place, size_t *pitch, size_t width, size_t height) {
+    enum { ALIGNMENT = 512 };
+    CUDA_CALL(call, "width=%zu height=%zu", width, height);
+    size_t size;
+    if (width > INT32_MAX || GIVE(&call, pitch, (width + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT))
+        return answer(&call, cudaErrorInvalidValue);
+    if (__builtin_mul_overflow(*pitch, height, &size)) size = SIZE_MAX;
+    return allocate(&call, &DEVICE_MEMORY, place, size);
+}
+
+cudaError_t cudaMallocManaged(void **place, size_t size, unsigned flags) {
+    CUDA_CALL(call, "size=%zu flags=%u", size, flags);
+    return allocate(&call, &MANAGED_MEMORY, place, size);
 }
 
 cudaError_t cudaMallocHost(void **ptr, size_t size) {
@@ -53,6 +76,14 @@ cudaError_t cudaHostAlloc(void **pHost, size_t size, unsigned int flags) {
     return allocate(&call, &PINNED_MEMORY, pHost, size);
 }
 
+/* Waiting lets other threads in, and one of them may have freed it. */
+static cudaError_t free_after_wait(stub_call_t *call, const stub_kind_t *kind, void *pointer) {
+    stub_object_t *memory = stub_find(&stub, (uintptr_t)pointer);
+    if (memory) finish_users(call, memory);
+    if ((memory = stub_get_to_free(call, kind, (uintptr_t)pointer))) stub_free(call, memory);
+    return answer(call, memory ? cudaSuccess : cudaErrorInvalidValue);
+}
+
 /* An injected failure still frees, as when a real one reports an earlier, asynchronous error. */
 static cudaError_t release(stub_call_t *call, const stub_kind_t *kind, void *pointer) {
     cudaError_t refusal = check_unsafe_call();
@@ -60,16 +91,25 @@ static cudaError_t release(stub_call_t *call, const stub_kind_t *kind, void *poi
     stub_object_t *memory = stub_get_to_free(call, kind, (uintptr_t)pointer);
     if (!memory) return answer(call, cudaErrorInvalidValue);
     /* The real cudaFree waits for the device, and programs rely on that. */
-    if (kind == &DEVICE_MEMORY) finish_device(call, memory->device);
-    /* Waiting lets other threads in, and one of them may have freed it. */
-    if ((memory = stub_find(&stub, (uintptr_t)pointer))) finish_users(call, memory);
-    if ((memory = stub_get_to_free(call, kind, (uintptr_t)pointer))) stub_free(call, memory);
-    return answer(call, memory ? cudaSuccess : cudaErrorInvalidValue);
+    if (kind == &DEVICE_MEMORY || kind == &MANAGED_MEMORY) finish_device(call, memory->device);
+    return free_after_wait(call, kind, pointer);
 }
 
 cudaError_t cudaFree(void *devPtr) {
     CUDA_CALL(call, "address=%p", devPtr);
-    return release(&call, &DEVICE_MEMORY, devPtr);
+    const stub_object_t *memory = stub_find(&stub, (uintptr_t)devPtr);
+    bool is_managed = memory && memory->kind == &MANAGED_MEMORY;
+    return release(&call, is_managed ? &MANAGED_MEMORY : &DEVICE_MEMORY, devPtr);
+}
+
+/* It waits for its stream, so whatever still uses the memory then is not ordered before it. */
+cudaError_t cudaFreeAsync(void *pointer, cudaStream_t handle) {
+    CUDA_CALL(call, "address=%p stream=%p", pointer, (void *)handle);
+    const stream_t *stream = get_stream(&call, handle);
+    if (!stream || !pointer) return (cudaError_t)call.status;
+    if (stream->capture) return refuse(&call, "in a capture");
+    finish_stream(&call, stream);
+    return free_after_wait(&call, &DEVICE_MEMORY, pointer);
 }
 
 cudaError_t cudaFreeHost(void *ptr) {
@@ -88,11 +128,11 @@ cudaError_t cudaHostRegister(void *ptr, size_t size, unsigned int flags) {
             return answer(&call, other->kind == &REGISTERED_MEMORY
                                      ? cudaErrorHostMemoryAlreadyRegistered
                                      : cudaErrorInvalidValue);
-    stub_borrow(&call, &REGISTERED_MEMORY, this_thread()->device, ptr, size);
+    in_context(stub_borrow(&call, &REGISTERED_MEMORY, this_thread()->device, ptr, size));
     return cudaSuccess;
 }
 
-static stub_object_t *live_memory(const void *pointer) {
+stub_object_t *live_memory(const void *pointer) {
     stub_object_t *found = stub_find(&stub, (uintptr_t)pointer);
     return found && !found->freed_by && found->kind->storage != STUB_HANDLE ? found : NULL;
 }
@@ -129,9 +169,10 @@ cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, c
     stub_object_t *memory = live_memory(ptr);
     bool on_device = memory && memory->kind == &DEVICE_MEMORY;
     /* Field by field, because CUDA 12's struct ends before `reserved`. */
-    attributes->type = on_device ? cudaMemoryTypeDevice
-                       : memory  ? cudaMemoryTypeHost
-                                 : cudaMemoryTypeUnregistered;
+    attributes->type = !memory                           ? cudaMemoryTypeUnregistered
+                       : on_device                       ? cudaMemoryTypeDevice
+                       : memory->kind == &MANAGED_MEMORY ? cudaMemoryTypeManaged
+                                                         : cudaMemoryTypeHost;
     attributes->device = memory ? memory->device : -2;
     attributes->devicePointer = memory ? (void *)ptr : NULL;
     attributes->hostPointer = on_device ? NULL : (void *)ptr;

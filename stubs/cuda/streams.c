@@ -1,14 +1,10 @@
 /* Streams and events. */
 #include <sys/mman.h>
 
-#include "cuda/gpu.h"
+#include "cuda/clients.h"
 
-enum {
-    LEGACY_HANDLE = 1,
-    PER_THREAD_HANDLE = 2,
-    /* Work must finish for a program that only polls, but not so soon that a query hides a bug. */
-    POLLS_TO_FINISH = 4,
-};
+/* Work must finish for a program that only polls, but not so soon that a query hides a bug. */
+enum { POLLS_TO_FINISH = 4 };
 
 const stub_kind_t STREAM = {"stream", STUB_HANDLE, false, NULL};
 static const stub_kind_t EVENT = {"event", STUB_HANDLE, false, NULL};
@@ -35,7 +31,7 @@ static void *new_handle(void) {
 static stub_object_t *new_stream(stub_call_t *call, stream_kind_t kind) {
     void *handle = new_handle();
     if (!handle) return NULL;
-    stub_object_t *object = stub_borrow(call, &STREAM, this_thread()->device, handle, 1);
+    stub_object_t *object = in_context(stub_borrow(call, &STREAM, this_thread()->device, handle, 1));
     stream_t *stream = object->data = zeroed(sizeof *stream);
     *stream = (stream_t){.handle = object->address, .kind = kind, .device = object->device};
     return object;
@@ -58,11 +54,14 @@ stream_t *get_stream(stub_call_t *call, cudaStream_t handle) {
     return object ? object->data : NULL;
 }
 
-static cudaError_t create_stream(stub_call_t *call, cudaStream_t *place, unsigned flags) {
+static cudaError_t create_stream(stub_call_t *call, cudaStream_t *place, unsigned flags,
+                                 int priority) {
     if (call->status || !place || flags > cudaStreamNonBlocking)
         return answer(call, cudaErrorInvalidValue);
     stub_object_t *object = new_stream(call, flags ? NON_BLOCKING : BLOCKING);
     if (!object) return answer(call, cudaErrorMemoryAllocation);
+    if (priority < GREATEST_PRIORITY) priority = GREATEST_PRIORITY;
+    ((stream_t *)object->data)->priority = priority < LEAST_PRIORITY ? priority : LEAST_PRIORITY;
     *place = (cudaStream_t)(uintptr_t)object->address;
     stub_note(call, "stream=%p", (void *)*place);
     return cudaSuccess;
@@ -70,17 +69,17 @@ static cudaError_t create_stream(stub_call_t *call, cudaStream_t *place, unsigne
 
 cudaError_t cudaStreamCreate(cudaStream_t *pStream) {
     CUDA_CALL(call, " ");
-    return create_stream(&call, pStream, cudaStreamDefault);
+    return create_stream(&call, pStream, cudaStreamDefault, LEAST_PRIORITY);
 }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *pStream, unsigned int flags) {
     CUDA_CALL(call, "flags=%u", flags);
-    return create_stream(&call, pStream, flags);
+    return create_stream(&call, pStream, flags, LEAST_PRIORITY);
 }
 
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t *pStream, unsigned int flags, int priority) {
     CUDA_CALL(call, "flags=%u priority=%d", flags, priority);
-    return create_stream(&call, pStream, flags);
+    return create_stream(&call, pStream, flags, priority);
 }
 
 /* Its pending work goes on, as on a GPU. */
@@ -90,8 +89,7 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
     if ((uintptr_t)stream > PER_THREAD_HANDLE)
         object = stub_get_to_free(&call, &STREAM, (uintptr_t)stream);
     if (!object) return answer(&call, cudaErrorInvalidResourceHandle);
-    capture_t *capture = ((stream_t *)object->data)->capture;
-    if (capture && capture->origin == object->data) end_capture(capture);
+    abandon_capture(object->data);
     stub_free(&call, object);
     return answer(&call, cudaSuccess);
 }
@@ -102,6 +100,24 @@ cudaError_t cudaStreamGetFlags(cudaStream_t hStream, unsigned int *flags) {
     if (call.status || !flags) return answer(&call, cudaErrorInvalidValue);
     *flags = stream->kind == NON_BLOCKING ? cudaStreamNonBlocking : cudaStreamDefault;
     return cudaSuccess;
+}
+
+cudaError_t cudaStreamGetPriority(cudaStream_t handle, int *priority) {
+    CUDA_CALL(call, "stream=%p", (void *)handle);
+    const stream_t *stream = get_stream(&call, handle);
+    return GIVE(&call, priority, stream->priority);
+}
+
+cudaError_t cudaStreamGetDevice(cudaStream_t handle, int *device) {
+    CUDA_CALL(call, "stream=%p", (void *)handle);
+    const stream_t *stream = get_stream(&call, handle);
+    return GIVE(&call, device, stream->device);
+}
+
+cudaError_t cudaStreamGetId(cudaStream_t handle, unsigned long long *id) {
+    CUDA_CALL(call, "stream=%p", (void *)handle);
+    const stream_t *stream = get_stream(&call, handle);
+    return GIVE(&call, id, stream->handle ? stream->handle : 1 + (unsigned)stream->device);
 }
 
 static cudaError_t check_can_wait_for(stream_t *stream) {
@@ -142,11 +158,39 @@ cudaError_t cudaLaunchHostFunc(cudaStream_t handle, cudaHostFn_t fn, void *userD
     return submit(&call, stream, work, NULL);
 }
 
+typedef struct {
+    stream_callback_t function;
+    cudaStream_t stream;
+    void *data;
+} callback_t;
+
+static void call_once(void *argument) {
+    callback_t callback = *(callback_t *)argument;
+    free(argument);
+    callback.function(callback.stream, cudaSuccess, callback.data);
+}
+
+cudaError_t cudaStreamAddCallback(cudaStream_t handle, stream_callback_t function, void *data,
+                                  unsigned flags) {
+    CUDA_CALL(call, "stream=%p", (void *)handle);
+    stream_t *stream = get_stream(&call, handle);
+    if (call.status || !function || flags) return answer(&call, cudaErrorInvalidValue);
+    if (stream->capture) return answer(&call, check_can_wait_for(stream));
+    callback_t *callback = zeroed(sizeof *callback);
+    *callback = (callback_t){function, handle, data};
+    work_t *work = new_work(call.function, HOST_FUNCTION, NULL, 0);
+    work->function = call_once;
+    work->argument = callback;
+    if (submit(&call, stream, work, NULL)) free(callback);
+    return (cudaError_t)call.status;
+}
+
 static cudaError_t create_event(stub_call_t *call, cudaEvent_t *place, unsigned flags) {
     bool is_timed_and_shared = (flags & cudaEventInterprocess) && !(flags & cudaEventDisableTiming);
     if (call->status || !place || flags >= 2 * cudaEventInterprocess || is_timed_and_shared)
         return answer(call, cudaErrorInvalidValue);
-    stub_object_t *object = stub_new(call, &EVENT, this_thread()->device, sizeof(event_t));
+    stub_object_t *object =
+        in_context(stub_new(call, &EVENT, this_thread()->device, sizeof(event_t)));
     if (!object) return answer(call, cudaErrorMemoryAllocation);
     ((event_t *)object->data)->flags = flags;
     *place = (cudaEvent_t)(uintptr_t)object->address;
@@ -177,8 +221,12 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
     return answer(&call, object ? cudaSuccess : cudaErrorInvalidResourceHandle);
 }
 
-cudaError_t cudaEventRecord(cudaEvent_t handle, cudaStream_t stream_handle) {
-    CUDA_CALL(call, "event=%p stream=%p", (void *)handle, (void *)stream_handle);
+/* The log has it as cudaEventRecord, so that a test need not know which one its library calls. */
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t handle, cudaStream_t stream_handle,
+                                     unsigned flags) {
+    CUDA_CALL_AS(call, "cudaEventRecord", "event=%p stream=%p", (void *)handle,
+                 (void *)stream_handle);
+    if (flags) return refuse(&call, "with flags");
     stub_object_t *object = get_event(&call, handle);
     stream_t *stream = get_stream(&call, stream_handle);
     if (call.status || object->device != stream->device)
@@ -189,6 +237,10 @@ cudaError_t cudaEventRecord(cudaEvent_t handle, cudaStream_t stream_handle) {
     work_t *work = new_work(call.function, MARKER, NULL, 0);
     work->event = stub_retain(object);
     return submit(&call, stream, work, NULL);
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t handle, cudaStream_t stream_handle) {
+    return cudaEventRecordWithFlags(handle, stream_handle, 0);
 }
 
 static cudaError_t join_capture(stream_t *stream, const event_t *event) {

@@ -189,7 +189,7 @@ static void run(stub_call_t *call, work_t *work) {
         memmove(bytes_of(target, true), bytes, target->size);
     } else if (work->kind == FILL) {
         memset(bytes_of(target, true), work->value, target->size);
-    } else {
+    } else if (work->kind != OPAQUE) {
         call_back(call, work);
     }
     after_host_changes(work);

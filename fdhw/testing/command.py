@@ -1,0 +1,125 @@
+"""``fdhw-stub``: run an unchanged program on a stub, and fail if it breaks a rule."""
+
+from __future__ import annotations
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import click
+
+from fdhw.errors import Error
+from fdhw.testing import environment
+from fdhw.testing.journal import Journal
+
+_PROBLEMS, _CANNOT_RUN, _NOT_FOUND, _SIGNALLED = 1, 126, 127, 128
+_PASSED_ON = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_FROM_THE_TERMINAL = (signal.SIGINT, signal.SIGQUIT)
+
+
+def _size(context: click.Context, parameter: click.Parameter, text: str) -> int:
+    match = re.fullmatch(r"(\d{1,19}(?:\.\d{1,9})?) ?(?:([KMGT])I?)?B?", text.upper())
+    size = int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " ")) if match else -1
+    if not 0 <= size <= 2**62:
+        raise click.BadParameter(f"{text!r} is not a size such as 8G, 512M or 1048576")
+    return size
+
+
+@click.command(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.argument("kind", type=click.Choice(environment.KINDS))
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- COMMAND...")
+@click.option("--devices", type=click.IntRange(0, 64), default=1, help="How many there are.")
+@click.option("--memory", default="8G", callback=_size, metavar="SIZE", help="Each device's.")
+@click.option("--leaks", is_flag=True, help="Also fail for what a process never freed.")
+@click.option(
+    "--recording",
+    type=click.Path(dir_okay=False, resolve_path=True),
+    help="A saved fdhw.testing.Recording that gives the model's outputs (sophgo, tensorrt).",
+)
+@click.option(
+    "--flavor",
+    type=click.Choice(["10", "11", "rtx"]),
+    help="Which TensorRT to stand in for; 11 by default.",
+)
+def _command(
+    kind: str,
+    command: Sequence[str],
+    devices: int,
+    memory: int,
+    leaks: bool,
+    recording: str | None,
+    flavor: str | None,
+) -> NoReturn:
+    """Run COMMAND and its children on a stub of a vendor's libraries, with no hardware.
+
+    It exits with the command's status, or with 1 if that is 0 and some process misused the device.
+
+    \b
+      fdhw-stub cuda -- pytest tests/
+      fdhw-stub tensorrt -- python sample.py
+      fdhw-stub sophgo -- ./program model.bmodel
+    """
+    if recording and kind == "cuda":
+        raise click.UsageError("--recording holds a model's outputs, for sophgo or tensorrt")
+    if flavor and kind != "tensorrt":
+        raise click.UsageError("--flavor is for tensorrt")
+    with tempfile.TemporaryDirectory(prefix="fdhw-stub-") as name:
+        (path := Path(name, "journal")).touch()
+        try:
+            variables = environment.prepare(
+                kind,
+                Path(name),
+                devices=devices,
+                memory=memory,
+                leaks=int(leaks),
+                journal=path,
+                recording=recording,
+                flavor=flavor or "11",
+            )
+        except Error as error:
+            raise click.ClickException(str(error)) from None
+        status = _run(command, variables)
+        journal = Journal(path)
+        journal.read()
+    if report := journal.report():
+        click.echo(report, err=True)
+    if status < 0:
+        click.echo(f"fdhw-stub: the command was ended by: {signal.strsignal(-status)}", err=True)
+        sys.exit(_SIGNALLED - status)
+    sys.exit(status or (_PROBLEMS if journal.violations or journal.leaks else 0))
+
+
+def _run(command: Sequence[str], variables: Mapping[str, str]) -> int:
+    """Return the command's status. Signals are its to answer, and the report follows its end."""
+    try:
+        child = subprocess.Popen(command, env=variables, close_fds=False)
+    except OSError as error:
+        click.echo(f"fdhw-stub: cannot run {command[0]!r}: {error.strerror}", err=True)
+        return _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_RUN
+
+    def pass_on(number: int, frame: object) -> None:
+        if number in _PASSED_ON or not _is_in_the_foreground():  # else it has had its own
+            child.send_signal(number)
+
+    for number in _PASSED_ON + _FROM_THE_TERMINAL:
+        signal.signal(number, pass_on)
+    return child.wait()
+
+
+def _is_in_the_foreground() -> bool:
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False
+
+
+def main() -> None:
+    """The entry point."""
+    _command(prog_name="fdhw-stub")

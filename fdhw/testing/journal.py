@@ -1,0 +1,116 @@
+"""Read what the processes under ``fdhw-stub`` have written down, as stubs/core/process.c does."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+_MOST_LINES = 20  # of one kind, for one process
+# torch keeps its blocks, streams and events to the end by design.
+_CACHES = ("libc10", "libtorch")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Something that a process reported, and pytest's ``test`` at that moment, if any."""
+
+    process: str
+    test: str
+    text: str
+
+
+class Journal:
+    """The state of a run, as far as ``read`` has followed its file."""
+
+    def __init__(self, path: str | Path) -> None:
+        self._path = path
+        self._offset = 0
+        self._commands: dict[str, str] = {}
+        self._live: dict[tuple[str, str], Entry] = {}
+        self.violations: list[Entry] = []
+        self.kernels: dict[str, None] = {}
+        self.notes: dict[str, None] = {}
+
+    @property
+    def leaks(self) -> list[Entry]:
+        """What has been made and not freed. The processes write that down only for ``--leaks``."""
+        return list(self._live.values())
+
+    def read(self) -> None:
+        """Take in the whole records that have been added."""
+        with open(self._path, "rb") as file:
+            file.seek(self._offset)
+            rest = b""
+            while chunk := file.read(1 << 20):
+                *records, rest = (rest + chunk).split(b"\0")
+                for record in records:
+                    self._offset += len(record) + 1
+                    kind, *fields = record.decode(errors="replace").split("\t", 3)
+                    if len(fields) == 3:  # a full disk can cut one short
+                        self._add(kind, Entry(*fields))
+
+    def report(self) -> str:
+        """Return what a person should know of the run, which is nothing if it was plain."""
+        lines = [f"fdhw-stub: {_plain(note)}" for note in self.notes]
+        if self.kernels:
+            lines.append(
+                f"fdhw-stub: {_count(len(self.kernels), 'kernel')} recorded and NOT computed, "
+                "so no result was written:"
+            )
+            lines += _listed(self.kernels, "  ")
+        if problems := self.violations + self.leaks:
+            counts = [(len(self.violations), "violation"), (len(self.leaks), "leak")]
+            lines.append(f"fdhw-stub: {' and '.join(_count(*c) for c in counts if c[0])}")
+            lines += self.describe(problems)
+        return "\n".join(lines)
+
+    def describe(self, problems: Iterable[Entry]) -> Iterator[str]:
+        """Give a heading for each process and test, and then a line for each of its problems."""
+        groups: dict[tuple[str, str], list[str]] = {}
+        for each in problems:
+            groups.setdefault((each.process, each.test), []).append(each.text)
+        for (process, test), texts in groups.items():
+            command = " ".join(self._commands.get(process, "?").split())
+            command = command if len(command) <= 120 else f"{command[:117]}..."
+            yield _plain(f"  in process {process.partition('.')[0]}, {command}")
+            if test:
+                yield _plain(f"  during {test}")
+            yield from _listed(texts, "    ")
+
+    def _add(self, kind: str, entry: Entry) -> None:
+        if kind == "process":
+            self._commands[entry.process] = entry.text
+        elif kind == "violation":
+            self.violations.append(entry)
+        elif kind == "withdrawn":
+            self.violations = [each for each in self.violations if each.process != entry.process]
+        elif kind == "made":
+            serial, what, caller = entry.text.split("\t", 2)
+            if not caller.startswith(_CACHES):
+                leak = Entry(entry.process, entry.test, f"leak: {what} was never freed")
+                self._live[entry.process, serial] = leak
+        elif kind == "freed":
+            self._live.pop((entry.process, entry.text), None)
+        else:
+            (self.kernels if kind == "kernel" else self.notes)[entry.text] = None
+
+
+def _listed(texts: Iterable[str], indent: str) -> Iterator[str]:
+    counts = list(Counter(texts).items())
+    for text, count in counts[:_MOST_LINES]:
+        text = _plain(text).replace("\n", f"\n{indent}  ")
+        yield f"{indent}{text}{f' ({count} times)' if count > 1 else ''}"
+    if len(counts) > _MOST_LINES:
+        yield f"{indent}and {sum(count for _, count in counts[_MOST_LINES:])} more"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _plain(text: str) -> str:
+    """Keep a kernel's or a program's name from steering the terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)

@@ -1,0 +1,60 @@
+"""The stub that serves this whole process under ``fdhw-stub``."""
+
+from __future__ import annotations
+
+import os
+import threading
+from typing import TYPE_CHECKING
+
+from fdhw import testing
+from fdhw.errors import UnavailableError
+
+if TYPE_CHECKING:
+    from fdhw.testing.stub import Stub
+
+_lock = threading.RLock()
+_stub: Stub | None = None
+
+
+def kind() -> str | None:
+    """Return ``"cuda"``, ``"tensorrt"`` or ``"sophgo"`` under ``fdhw-stub``, or else ``None``."""
+    return os.environ.get("FDHW_STUB") or None
+
+
+def stub() -> Stub:
+    """Return the controls of the stub that the command has given this process."""
+    global _stub
+    with _lock:
+        if _stub is None:
+            made = _new_stub()
+            made._serve_process()
+            if recording := os.environ.get("FDHW_STUB_RECORDING"):
+                made.compute = testing.Recording.load(recording)
+            _stub = made
+        return _stub
+
+
+def take_violations() -> list[str]:
+    """Return this process's misuse so far, and withdraw it: it then fails no test and no run."""
+    return stub()._withdraw_violations()
+
+
+def _new_stub() -> Stub:
+    if kind() is None:
+        raise UnavailableError(
+            "this process has no stub of its own: start it with fdhw-stub, "
+            "as in 'fdhw-stub cuda -- pytest'"
+        )
+    devices, memory = (int(os.environ[f"FDHW_STUB_{name}"]) for name in ("DEVICES", "MEMORY"))
+    if kind() == "tensorrt":
+        return testing.stub_tensorrt(devices, memory, False, flavor=os.environ["FDHW_STUB_FLAVOR"])
+    make = testing.stub_cuda if kind() == "cuda" else testing.stub_sophgo
+    return make(devices=devices, memory=memory, log=False)
+
+
+def _unlock_in_child() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_unlock_in_child)

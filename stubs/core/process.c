@@ -1,0 +1,154 @@
+/* A stub that serves a whole process under fdhw-stub, and the journal that it keeps for the report.
+ *
+ * Each record is appended as it happens, so a crash or an _exit loses nothing. Its form is
+ * "kind TAB process TAB test TAB text NUL", and fdhw/testing/journal.py reads it. */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <fcntl.h>
+#include <link.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+#include <unwind.h>
+
+#include "core/books.h"
+
+static char *journal;
+static bool tracks_leaks;
+
+static uint64_t setting(const char *variable, uint64_t fallback) {
+    const char *text = getenv(variable);
+    return text && *text ? strtoull(text, NULL, 10) : fallback;
+}
+
+void stub_serve_process(stub_t *stub) {
+    open_books(stub);
+    if (!stub->serves_process) {
+        stub->serves_process = true;
+        uint64_t devices = setting("FDHW_STUB_DEVICES", (uint64_t)stub->devices);
+        stub->devices = devices < STUB_MAX_DEVICES ? (int)devices : STUB_MAX_DEVICES;
+        stub->memory = setting("FDHW_STUB_MEMORY", stub->memory);
+        tracks_leaks = setting("FDHW_STUB_LEAKS", 0);
+        const char *path = getenv("FDHW_STUB_JOURNAL");
+        journal = path ? strdup(path) : NULL;
+    }
+    stub_unlock();
+}
+
+bool stub_serves_process(stub_t *stub) { return stub->serves_process; }
+
+static bool append(const char *kind, const char *process, const char *text) {
+    const char *test = getenv("PYTEST_CURRENT_TEST");
+    char *record;
+    int size = asprintf(&record, "%s\t%s\t%s\t%s", kind, process, test ? test : "", text);
+    if (size < 0) return false;
+    int file = open(journal, O_WRONLY | O_APPEND | O_CLOEXEC);
+    bool written = file >= 0 && write(file, record, (size_t)size + 1) == size + 1;
+    if (file >= 0) close(file);
+    free(record);
+    return written;
+}
+
+static void read_command_line(char *text, size_t room) {
+    int file = open("/proc/self/cmdline", O_RDONLY | O_CLOEXEC);
+    ssize_t size = file < 0 ? 0 : read(file, text, room - 1);
+    if (file >= 0) close(file);
+    if (size < 0) size = 0;
+    for (ssize_t i = 0; i < size; i++)
+        if (!text[i]) text[i] = ' ';
+    text[size] = '\0';
+}
+
+/* A pid alone is not enough, for exec keeps it and the system uses it again. */
+static const char *this_process(void) {
+    static char name[48];
+    static pid_t named;
+    if (named != getpid()) {
+        struct timespec now;
+        clock_gettime(CLOCK_MONOTONIC, &now);
+        named = getpid();
+        snprintf(name, sizeof name, "%d.%lld%09ld", named, (long long)now.tv_sec, now.tv_nsec);
+        char command[1024];
+        read_command_line(command, sizeof command);
+        append("process", name, command);
+    }
+    return name;
+}
+
+bool stub_journal(const stub_t *stub, const char *kind, const char *text) {
+    if (!stub->serves_process || !journal) return false;
+    int callers_errno = errno;
+    bool written = append(kind, this_process(), text);
+    errno = callers_errno;
+    return written;
+}
+
+void stub_add_to_journal(stub_t *stub, const char *kind, const char *text) {
+    open_books(stub);
+    stub_journal(stub, kind, text);
+    stub_unlock();
+}
+
+void stub_remark(stub_call_t *call, const char *kind, const char *text) {
+    records_t *made = &call->stub->books->remarks;
+    if (!call->stub->serves_process) return;
+    for (size_t at = 0; at < made->size; at += strlen(made->text + at) + 1)
+        if (!strcmp(made->text + at, text)) return;
+    append_record(made, "%s", text);
+    stub_journal(call->stub, kind, text);
+}
+
+typedef struct {
+    uintptr_t address;
+    const char *path;
+} search_t;
+
+static int find_file(struct dl_phdr_info *file, size_t size, void *data) {
+    search_t *search = data;
+    (void)size;
+    for (const ElfW(Phdr) *part = file->dlpi_phdr; part < file->dlpi_phdr + file->dlpi_phnum; part++)
+        if (part->p_type == PT_LOAD &&
+            search->address - (file->dlpi_addr + part->p_vaddr) < part->p_memsz)
+            search->path = *file->dlpi_name ? file->dlpi_name : program_invocation_name;
+    return search->path != NULL;
+}
+
+/* Neither dladdr nor backtrace would do: they take the loader's lock, whose holder may want ours. */
+static _Unwind_Reason_Code visit_frame(struct _Unwind_Context *frame, void *data) {
+    search_t search = {_Unwind_GetIP(frame), NULL};
+    dl_iterate_phdr(find_file, &search);
+    if (search.path && !strncmp(basename(search.path), "libfdhw_stub_", strlen("libfdhw_stub_")))
+        return _URC_NO_REASON;
+    if (search.path) *(const char **)data = search.path;
+    return _URC_END_OF_STACK;
+}
+
+const char *stub_caller(void) {
+    const char *path = "";
+    _Unwind_Backtrace(visit_frame, &path);
+    return path;
+}
+
+/* It waits for the call's end, because a stub marks an object as internal after making it. */
+void journal_new_objects(stub_t *stub) {
+    struct stub_books *books = stub->books;
+    if (!tracks_leaks || !stub->serves_process || books->journaled == books->serial) return;
+    for (size_t i = 0; i < books->count; i++) {
+        const stub_object_t *object = books->objects[i];
+        if (object->serial <= books->journaled || object->freed_by || object->internal) continue;
+        char text[640];
+        snprintf(text, sizeof text, "%" PRIu64 "\t%s\t%s", object->serial, stub_describe(object),
+                 basename(stub_caller()));
+        stub_journal(stub, "made", text);
+    }
+    books->journaled = books->serial;
+}
+
+void journal_free(stub_call_t *call, const stub_object_t *object) {
+    if (!tracks_leaks || object->internal) return;
+    char text[24];
+    snprintf(text, sizeof text, "%" PRIu64, object->serial);
+    stub_journal(call->stub, "freed", text);
+}
