@@ -56,7 +56,10 @@ def build(folder: Path, words: Sequence[str] = (), extra_flags: Sequence[str] = 
 def _libraries() -> dict[str, tuple[Sequence[Path], Sequence[str]]]:
     """Return each shared library's file name, sources and flags."""
     libraries: dict[str, tuple[Sequence[Path], Sequence[str]]] = {
-        f"libfdhw_{source.stem}.so": ([source], ["-ldl"])
+        f"libfdhw_{source.stem}.so": (
+            [source, *sorted(DRIVERS.glob(f"{source.stem.removesuffix('_shim')}/*.c"))],
+            ["-ldl"],
+        )
         for source in sorted(DRIVERS.glob("*_shim.c*"))
     }
     for recipe in sorted(ROOT.glob("stubs/*/build.py")):

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from fdhw import conversions
+from fdhw.conversions import Scaling
 from fdhw.dtypes import is_extended, is_float
 from fdhw.errors import InputError
 from fdhw.host import HostArray, cleaned
@@ -30,11 +32,53 @@ def check_castable(source: np.dtype[Any], tensor: TensorInfo, what: str) -> None
 
 def cast(array: HostArray, dtype: np.dtype[Any], what: str) -> HostArray:
     """Return a clean array of ``dtype`` with the values of ``array``, which must all fit."""
-    array = cleaned(
-        array, array.dtype.newbyteorder("=") if not array.dtype.isnative else array.dtype
-    )
-    if array.dtype == dtype:
-        return array
+    own = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+    if own == dtype:
+        return cleaned(array, own)
+    if not array.flags.c_contiguous:
+        result = conversions.rearranged(array, dtype)
+        if result is not None:
+            return result
+    array, result = cleaned(array, own), np.empty(array.shape, dtype)
+    return result if conversions.convert(array, result) else _cast_in_numpy(array, dtype, what)
+
+
+def cast_into(array: HostArray, target: HostArray, what: str) -> HostArray:
+    """Like ``cast``, from one clean array into another, which is returned."""
+    if not conversions.convert(array, target):
+        np.copyto(target, _cast_in_numpy(array, target.dtype, what))
+    return target
+
+
+def quantize(array: HostArray, target: HostArray, scaling: Scaling, what: str) -> HostArray:
+    """Fill and return integers from float32, both clean.
+
+    As Sophgo does, this scales in float32, rounds halves away from zero, and saturates.
+    """
+    if conversions.convert(array, target, scaling):
+        return target
+    if np.isnan(array).any():
+        raise InputError(f"{what} holds NaN, which {target.dtype} cannot stand for")
+    with np.errstate(over="ignore"):
+        factor, zero_point = map(np.float32, scaling)
+        scaled = np.array(array * factor + zero_point, np.float64)
+    scaled += np.copysign(0.5, scaled)
+    limits = np.iinfo(target.dtype)
+    np.copyto(target, np.clip(scaled, limits.min, limits.max, out=scaled), casting="unsafe")
+    return target
+
+
+def dequantize(array: HostArray, target: HostArray, scaling: Scaling) -> HostArray:
+    """Fill and return float32 from integers, both clean."""
+    if not conversions.convert(array, target, scaling):
+        np.copyto(target, array, casting="unsafe")
+        target -= np.float32(scaling.zero_point)
+        target *= np.float32(scaling.factor)
+    return target
+
+
+def _cast_in_numpy(array: HostArray, dtype: np.dtype[Any], what: str) -> HostArray:
+    """Serve rare pairs of dtypes and NaN, and name the value that does not fit."""
     if is_extended(array.dtype):
         array = array.astype(np.float32)  # exact, and numpy can compute with it
     with np.errstate(all="ignore"):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fdhw import dtypes
+from fdhw import conversions, dtypes
 from fdhw.errors import Error, InputError
 
 HostArray = np.ndarray[Any, np.dtype[Any]]
@@ -39,7 +39,8 @@ def cleaned(array: HostArray, dtype: np.dtype[Any]) -> HostArray:
     if flags.c_contiguous and flags.aligned and array.dtype == dtype:
         return array
     if array.dtype.isnative:
-        return array.copy(order="C")
+        result = conversions.rearranged(array, array.dtype)
+        return array.copy(order="C") if result is None else result
     return array.copy(order="C").byteswap(inplace=True).view(dtype)  # keeps NaN payloads
 
 

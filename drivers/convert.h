@@ -1,0 +1,59 @@
+/* Convert tensors between types and layouts, in one pass over memory. */
+#ifndef FDHW_CONVERT_H
+#define FDHW_CONVERT_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef enum {
+    FDHW_FLOAT32,
+    FDHW_FLOAT16,
+    FDHW_BFLOAT16,
+    FDHW_FLOAT64, /* as a source only */
+    FDHW_INT8,
+    FDHW_UINT8,
+    FDHW_INT16,
+    FDHW_UINT16,
+    FDHW_INT32, /* as the target of a cast only */
+} fdhw_type;
+
+/* What happens to each number. With neither flag it is cast, and between like types its bits are
+ * copied. All arithmetic is in float32, and rounds at each step. */
+typedef struct {
+    fdhw_type source, target;
+
+    /* A uint8 of channel c, one of at most three, first becomes (x - mean[c]) / std[c]. */
+    bool normalized;
+    float mean[3], std[3];
+
+    /* An integer target gets x * scale + zero_point, with halves rounded away from zero, and
+     * saturated. A float target gets (q - zero_point) * scale. */
+    bool quantized;
+    float scale, zero_point;
+} fdhw_formula;
+
+/* An array of images, channels, rows and columns. The strides are in bytes, and may be anything. */
+typedef struct {
+    uintptr_t address;
+    ptrdiff_t strides[4];
+} fdhw_view;
+
+/* The loops for one instruction set. All give the same bits. */
+typedef struct fdhw_kernels fdhw_kernels;
+
+/* Return those that this CPU can run, the fastest at rank 0, and then null. */
+const fdhw_kernels *fdhw_kernels_at(int rank);
+const char *fdhw_kernels_name(const fdhw_kernels *kernels);
+
+/* Both need no alignment, and a target that overlaps neither the source nor itself.
+ *
+ * They return false, with anything in the target, unless each number plainly fits. So the caller
+ * decides about a NaN, an overflow, a fraction for an integer, and two things that are merely
+ * rare: an infinite float64, and an int32 beyond what a float32 counts exactly. */
+bool fdhw_convert(const fdhw_kernels *kernels, const fdhw_formula *formula, void *target,
+                  const void *source, size_t count);
+bool fdhw_convert_views(const fdhw_kernels *kernels, const fdhw_formula *formula,
+                        const fdhw_view *target, const fdhw_view *source, const size_t shape[4]);
+
+#endif

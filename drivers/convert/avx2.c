@@ -1,0 +1,111 @@
+/* x86-64 with AVX2 and F16C. */
+#ifdef __x86_64__
+#define LANES 8
+#define TARGET __attribute__((target("avx2,f16c")))
+#include "vectors.h"
+
+#include <immintrin.h>
+
+INLINE __m128i load_64(const char *source) { return _mm_cvtsi64_si128(LOAD(int64_t, source)); }
+INLINE __m128i load_128(const char *source) { return LOAD(__m128i, source); }
+
+INLINE ints load_int8(const char *source) { return (ints)_mm256_cvtepi8_epi32(load_64(source)); }
+INLINE ints load_uint8(const char *source) { return (ints)_mm256_cvtepu8_epi32(load_64(source)); }
+INLINE ints load_int16(const char *source) { return (ints)_mm256_cvtepi16_epi32(load_128(source)); }
+INLINE ints load_uint16(const char *source) {
+    return (ints)_mm256_cvtepu16_epi32(load_128(source));
+}
+INLINE floats load_float16(const char *source) { return _mm256_cvtph_ps(load_128(source)); }
+
+/* A shuffle of bytes stays within each half of a register, so a permutation joins the two. */
+INLINE void store_low8(char *target, ints x) {
+    __m256i halves = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
+    STORE(target, _mm256_permutevar8x32_epi32(halves, (__m256i)(ints){0, 4})[0]);
+}
+
+INLINE void store_low16(char *target, ints x) {
+    __m256i halves = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi64x(0x0d0c090805040100));
+    STORE(target, _mm256_castsi256_si128(_mm256_permute4x64_epi64(halves, 2 << 2)));
+}
+
+INLINE void store_float16(char *target, floats x) {
+    STORE(target, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+INLINE floats clamp(floats x, floats low, floats high) {
+    return _mm256_min_ps(_mm256_max_ps(x, low), high);
+}
+
+#include "loops.h"
+
+/* 48 bytes of pixels are three parts of 16. Three divides no power of two, so at each place the
+ * three parts hold three different channels: two blends collect a channel, and a shuffle puts it
+ * in order. Each half of a register does that for its own 48 bytes. */
+
+typedef uint8_t bytes __attribute__((vector_size(32)));
+
+static const bytes PLACE = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15,
+                            0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+
+/* Which of its 48 bytes' items is at each place of a part. */
+INLINE bytes item_at(uint8_t part, uint8_t size) { return (PLACE + (uint8_t)(16 * part)) / size; }
+
+INLINE __m256i holds(uint8_t part, uint8_t channel, uint8_t size) {
+    return (__m256i)(item_at(part, size) % 3 == channel);
+}
+
+INLINE void split_channel(char *plane, const __m256i parts[3], uint8_t channel, uint8_t size) {
+    __m256i mixed = _mm256_blendv_epi8(parts[0], parts[1], holds(1, channel, size));
+    mixed = _mm256_blendv_epi8(mixed, parts[2], holds(2, channel, size));
+    bytes order = ((PLACE / size * 3 + channel) * size + PLACE % size) % 16;
+    STORE(plane, _mm256_shuffle_epi8(mixed, (__m256i)order));
+}
+
+INLINE __m256i load_part(const char *pixels) {
+    return _mm256_set_m128i(load_128(pixels + 48), load_128(pixels));
+}
+
+INLINE size_t split(char *const planes[3], const char *pixels, size_t count, uint8_t size) {
+    char *first = planes[0], *second = planes[1], *third = planes[2];
+    size_t done = 0;
+    for (; done + 32 <= count * size; done += 32, pixels += 96) {
+        __m256i parts[3] = {load_part(pixels), load_part(pixels + 16), load_part(pixels + 32)};
+        split_channel(first + done, parts, 0, size);
+        split_channel(second + done, parts, 1, size);
+        split_channel(third + done, parts, 2, size);
+    }
+    return done / size;
+}
+
+INLINE void merge_part(char *pixels, const __m256i planes[3], uint8_t part, uint8_t size) {
+    __m256i order = (__m256i)(item_at(part, size) / 3 * size + PLACE % size);
+    __m256i mixed = _mm256_shuffle_epi8(planes[0], order);
+    mixed = _mm256_blendv_epi8(mixed, _mm256_shuffle_epi8(planes[1], order), holds(part, 1, size));
+    mixed = _mm256_blendv_epi8(mixed, _mm256_shuffle_epi8(planes[2], order), holds(part, 2, size));
+    STORE(pixels + 16 * part, _mm256_castsi256_si128(mixed));
+    STORE(pixels + 16 * part + 48, _mm256_extracti128_si256(mixed, 1));
+}
+
+INLINE size_t merge(char *pixels, char *const planes[3], size_t count, uint8_t size) {
+    const char *first = planes[0], *second = planes[1], *third = planes[2];
+    size_t done = 0;
+    for (; done + 32 <= count * size; done += 32, pixels += 96) {
+        __m256i loaded[3] = {LOAD(__m256i, first + done), LOAD(__m256i, second + done),
+                             LOAD(__m256i, third + done)};
+        merge_part(pixels, loaded, 0, size);
+        merge_part(pixels, loaded, 1, size);
+        merge_part(pixels, loaded, 2, size);
+    }
+    return done / size;
+}
+
+TARGET size_t avx2_split(char *const planes[3], const char *pixels, size_t count, size_t size) {
+    return WITH_CONSTANT_SIZE(split, size, planes, pixels, count);
+}
+
+TARGET size_t avx2_merge(char *pixels, char *const planes[3], size_t count, size_t size) {
+    return WITH_CONSTANT_SIZE(merge, size, pixels, planes, count);
+}
+
+const fdhw_kernels avx2_kernels = {.name = "avx2", .split = avx2_split, .merge = avx2_merge, LOOPS};
+#endif

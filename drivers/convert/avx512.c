@@ -1,0 +1,35 @@
+/* x86-64 with AVX-512 F and DQ. Moving pixels waits for memory, so AVX2's code serves for that. */
+#ifdef __x86_64__
+#define LANES 16
+#define TARGET __attribute__((target("avx512f,avx512dq")))
+#include "vectors.h"
+
+#include <immintrin.h>
+
+INLINE __m128i load_128(const char *source) { return LOAD(__m128i, source); }
+INLINE __m256i load_256(const char *source) { return LOAD(__m256i, source); }
+
+INLINE ints load_int8(const char *source) { return (ints)_mm512_cvtepi8_epi32(load_128(source)); }
+INLINE ints load_uint8(const char *source) { return (ints)_mm512_cvtepu8_epi32(load_128(source)); }
+INLINE ints load_int16(const char *source) { return (ints)_mm512_cvtepi16_epi32(load_256(source)); }
+INLINE ints load_uint16(const char *source) {
+    return (ints)_mm512_cvtepu16_epi32(load_256(source));
+}
+INLINE floats load_float16(const char *source) { return _mm512_cvtph_ps(load_256(source)); }
+
+INLINE void store_low8(char *target, ints x) { STORE(target, _mm512_cvtepi32_epi8((__m512i)x)); }
+INLINE void store_low16(char *target, ints x) { STORE(target, _mm512_cvtepi32_epi16((__m512i)x)); }
+
+INLINE void store_float16(char *target, floats x) {
+    STORE(target, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+INLINE floats clamp(floats x, floats low, floats high) {
+    return _mm512_min_ps(_mm512_max_ps(x, low), high);
+}
+
+#include "loops.h"
+
+const fdhw_kernels avx512_kernels = {
+    .name = "avx512", .split = avx2_split, .merge = avx2_merge, LOOPS};
+#endif

@@ -1,0 +1,48 @@
+/* What an instruction set provides. A conversion reads its source as float32 and writes that as
+ * its target, so each type needs two loops, and not one for every other type. */
+#ifndef FDHW_KERNELS_H
+#define FDHW_KERNELS_H
+
+#include "../convert.h"
+
+#ifndef __clang__
+#pragma GCC optimize("fp-contract=off")
+#endif
+#pragma GCC visibility push(hidden)
+
+enum { TYPES = FDHW_INT32 + 1 };
+
+typedef struct {
+    float offset, factor;
+} terms_t;
+
+/* Convert `count` adjacent numbers, and return whether all of them fit. */
+typedef bool loop_t(void *target, const void *source, size_t count, terms_t terms);
+
+/* Move pixels of three channels, of `size` bytes each, to three planes or back. These do whole
+ * vectors only, and return how many pixels that was. */
+typedef size_t split_t(char *const planes[3], const char *pixels, size_t count, size_t size);
+typedef size_t merge_t(char *pixels, char *const planes[3], size_t count, size_t size);
+
+/* Call an inline function with an item's size last, so that each size gets code of its own. */
+#define WITH_CONSTANT_SIZE(function, size, ...)                                                    \
+    (size == 1   ? function(__VA_ARGS__, 1)                                                        \
+     : size == 2 ? function(__VA_ARGS__, 2)                                                        \
+     : size == 4 ? function(__VA_ARGS__, 4)                                                        \
+                 : function(__VA_ARGS__, 8))
+
+struct fdhw_kernels {
+    const char *name;
+    loop_t *read[TYPES], *write[TYPES], *quantize[TYPES];
+    loop_t *normalize, *read_float64_to_round, *read_float64_exactly;
+    split_t *split; /* null, like merge, where there is nothing better than a plain loop */
+    merge_t *merge;
+};
+
+extern const fdhw_kernels portable_kernels, avx2_kernels, avx512_kernels, neon_kernels;
+split_t avx2_split;
+merge_t avx2_merge;
+
+#pragma GCC visibility pop
+
+#endif

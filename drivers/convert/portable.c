@@ -1,0 +1,47 @@
+/* For any CPU: the compiler makes what it can of these vectors. */
+#define LANES 4
+#define TARGET
+#include "vectors.h"
+
+#define VECTOR_OF(type) type __attribute__((vector_size(LANES * sizeof(type))))
+#define WIDEN(type, source) __builtin_convertvector(LOAD(VECTOR_OF(type), source), ints)
+#define NARROW(type, target, x) STORE(target, __builtin_convertvector(x, VECTOR_OF(type)))
+
+INLINE ints load_int8(const char *source) { return WIDEN(int8_t, source); }
+INLINE ints load_uint8(const char *source) { return WIDEN(uint8_t, source); }
+INLINE ints load_int16(const char *source) { return WIDEN(int16_t, source); }
+INLINE ints load_uint16(const char *source) { return WIDEN(uint16_t, source); }
+INLINE void store_low8(char *target, ints x) { NARROW(uint8_t, target, x); }
+INLINE void store_low16(char *target, ints x) { NARROW(uint16_t, target, x); }
+
+INLINE ints choose(ints condition, ints yes, ints no) {
+    return (condition & yes) | (~condition & no);
+}
+
+INLINE floats clamp(floats x, floats low, floats high) {
+    return (floats)choose(x > high, (ints)high, choose(x > low, (ints)x, (ints)low));
+}
+
+/* A float16's exponent is biased by 112 less than a float32's, and it has 13 fewer digits. */
+enum { REBIAS = 112 << 23, CUT = 13, HALF_INFINITE = 0x7c00, HALF_LEAST_NORMAL = 0x400 };
+
+INLINE floats load_float16(const char *source) {
+    ints half = load_uint16(source), size = half & 0x7fff;
+    ints normal = ((size << CUT) + REBIAS) | ((size >= HALF_INFINITE) & INFINITE);
+    ints bits = choose(size < HALF_LEAST_NORMAL, (ints)(to_floats(size) * 0x1p-24f), normal);
+    return (floats)((words)bits | (words)(half ^ size) << 16);
+}
+
+INLINE void store_float16(char *target, floats x) {
+    words size = (words)magnitude(x);
+    ints normal = (ints)((size - REBIAS + 0xfff + (size >> CUT & 1)) >> CUT); /* ties to even */
+    /* Beside 0.5, float32s lie as far apart as float16's subnormals, so the sum rounds for us. */
+    ints subnormal = magnitude((floats)size + 0.5f) - (ints)all(0.5f);
+    ints half = choose((floats)size < 0x1p-14f, subnormal, normal);
+    half = choose(size == INFINITE, (ints){0} + HALF_INFINITE, half);
+    store_low16(target, half | ((ints)x >> 16 & 0x8000));
+}
+
+#include "loops.h"
+
+const fdhw_kernels portable_kernels = {.name = "portable", LOOPS};

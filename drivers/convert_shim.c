@@ -1,0 +1,192 @@
+/* Choose the loops of a conversion, and walk its arrays. Whatever takes several steps takes them a
+ * tile at a time, within the first-level cache, so memory is read once and written once. */
+#include "convert/kernels.h"
+
+#include <stdlib.h>
+#include <string.h>
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+enum { TILE_BYTES = 2048, TILE_FLOATS = TILE_BYTES / sizeof(float) };
+enum { IMAGE, CHANNEL, ROW, COLUMN };
+
+static const ptrdiff_t SIZES[TYPES] = {
+    [FDHW_FLOAT32] = 4, [FDHW_FLOAT16] = 2, [FDHW_BFLOAT16] = 2,
+    [FDHW_FLOAT64] = 8, [FDHW_INT8] = 1,    [FDHW_UINT8] = 1,
+    [FDHW_INT16] = 2,   [FDHW_UINT16] = 2,  [FDHW_INT32] = 4,
+};
+
+const fdhw_kernels *fdhw_kernels_at(int rank) {
+#if defined(__x86_64__)
+    unsigned eax, ebx, ecx, edx; /* older compilers cannot be asked about F16C */
+    bool avx2 = __builtin_cpu_supports("avx2") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) &&
+                (ecx & bit_F16C);
+    bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq");
+    if (avx512 && !rank--) return &avx512_kernels;
+    if (avx2 && !rank--) return &avx2_kernels;
+#elif defined(__aarch64__)
+    if (!rank--) return &neon_kernels;
+#endif
+    return rank ? NULL : &portable_kernels;
+}
+
+const char *fdhw_kernels_name(const fdhw_kernels *kernels) { return kernels->name; }
+
+static size_t least(size_t first, size_t second) { return first < second ? first : second; }
+
+/* Numbers. */
+
+typedef struct {
+    const fdhw_kernels *kernels;
+    const fdhw_formula *formula;
+    loop_t *read, *write; /* null at an end that is float32 already, and at both for a copy */
+    ptrdiff_t source_size, target_size;
+} plan_t;
+
+static bool is_integer(fdhw_type type) { return type >= FDHW_INT8; }
+
+static plan_t make_plan(const fdhw_kernels *kernels, const fdhw_formula *formula) {
+    fdhw_type source = formula->source, target = formula->target;
+    plan_t plan = {kernels, formula, NULL, NULL, SIZES[source], SIZES[target]};
+    if (source == target && !formula->normalized) return plan;
+    plan.read = formula->normalized ? kernels->normalize : kernels->read[source];
+    if (source == FDHW_FLOAT64 && target != FDHW_FLOAT32)
+        plan.read =
+            is_integer(target) ? kernels->read_float64_exactly : kernels->read_float64_to_round;
+    bool quantizes = formula->quantized && is_integer(target);
+    plan.write = quantizes ? kernels->quantize[target] : kernels->write[target];
+    return plan;
+}
+
+static bool convert(const plan_t *plan, size_t channel, char *target, const char *source,
+                    size_t count) {
+    const fdhw_formula *formula = plan->formula;
+    terms_t quantization = {formula->zero_point, formula->scale};
+    terms_t reading = formula->normalized ? (terms_t){formula->mean[channel], formula->std[channel]}
+                      : formula->quantized ? quantization
+                                           : (terms_t){0, 1};
+    if (!plan->read && !plan->write) {
+        memcpy(target, source, count * plan->source_size);
+        return true;
+    }
+    if (!plan->write) return plan->read(target, source, count, reading);
+    if (!plan->read) return plan->write(target, source, count, quantization);
+    _Alignas(64) float tile[TILE_FLOATS];
+    for (size_t done = 0; done < count; done += TILE_FLOATS) {
+        size_t part = least(count - done, TILE_FLOATS);
+        if (!plan->read(tile, source + done * plan->source_size, part, reading) ||
+            !plan->write(target + done * plan->target_size, tile, part, quantization))
+            return false;
+    }
+    return true;
+}
+
+bool fdhw_convert(const fdhw_kernels *kernels, const fdhw_formula *formula, void *target,
+                  const void *source, size_t count) {
+    plan_t plan = make_plan(kernels, formula);
+    return !count || convert(&plan, 0, target, source, count);
+}
+
+/* Layouts. */
+
+/* Part of a row, in up to three channels. */
+typedef struct {
+    char *channels[3];
+    ptrdiff_t step; /* from one column to the next */
+} strip_t;
+
+typedef struct {
+    _Alignas(64) char planes[3][TILE_BYTES];
+} tile_t;
+
+static strip_t strip_at(const fdhw_view *view, const size_t at[4], size_t channels) {
+    uintptr_t address = view->address;
+    for (int axis = IMAGE; axis <= COLUMN; axis++) address += at[axis] * view->strides[axis];
+    strip_t strip = {.step = view->strides[COLUMN]};
+    for (size_t c = 0; c < channels; c++)
+        strip.channels[c] = (char *)(address + c * view->strides[CHANNEL]);
+    return strip;
+}
+
+static strip_t strip_in(tile_t *tile, ptrdiff_t size) {
+    return (strip_t){{tile->planes[0], tile->planes[1], tile->planes[2]}, size};
+}
+
+/* If `pixels` has its three channels side by side, forwards or backwards, return its first byte,
+ * and give the other strip's planes in the same order. */
+static char *packed(const strip_t *pixels, const strip_t *other, ptrdiff_t size, char *planes[3]) {
+    ptrdiff_t apart = pixels->channels[1] - pixels->channels[0];
+    if (pixels->step != 3 * size || labs(apart) != size || other->step != size) return NULL;
+    for (int c = 0; c < 3; c++) planes[c] = other->channels[apart > 0 ? c : 2 - c];
+    return pixels->channels[apart > 0 ? 0 : 2];
+}
+
+static inline __attribute__((always_inline)) void
+move_items(char *target, ptrdiff_t target_step, const char *source, ptrdiff_t source_step,
+           ptrdiff_t first, ptrdiff_t end, size_t size) {
+    for (ptrdiff_t i = first; i < end; i++)
+        memcpy(target + i * target_step, source + i * source_step, size);
+}
+
+static void move(const fdhw_kernels *kernels, const strip_t *target, const strip_t *source,
+                 size_t channels, size_t count, ptrdiff_t size) {
+    size_t done = 0;
+    if (channels == 3 && kernels->split) {
+        char *pixels, *planes[3];
+        if ((pixels = packed(source, target, size, planes)))
+            done = kernels->split(planes, pixels, count, size);
+        else if ((pixels = packed(target, source, size, planes)))
+            done = kernels->merge(pixels, planes, count, size);
+    }
+    for (size_t c = 0; c < channels; c++)
+        WITH_CONSTANT_SIZE(move_items, size, target->channels[c], target->step,
+                           source->channels[c], source->step, done, count);
+}
+
+/* The loops need adjacent numbers, so an end that has none goes through a tile. */
+static bool convert_strip(const plan_t *plan, strip_t target, strip_t source, size_t first_channel,
+                          size_t channels, size_t count) {
+    tile_t before, after;
+    bool gathers = source.step != plan->source_size, scatters = target.step != plan->target_size;
+    if (!plan->read && !plan->write && gathers != scatters) {
+        move(plan->kernels, &target, &source, channels, count, plan->source_size);
+        return true;
+    }
+    strip_t from = gathers ? strip_in(&before, plan->source_size) : source;
+    strip_t to = scatters ? strip_in(&after, plan->target_size) : target;
+    if (gathers) move(plan->kernels, &from, &source, channels, count, plan->source_size);
+    for (size_t c = 0; c < channels; c++)
+        if (!convert(plan, first_channel + c, to.channels[c], from.channels[c], count))
+            return false;
+    if (scatters) move(plan->kernels, &target, &to, channels, count, plan->target_size);
+    return true;
+}
+
+static size_t most_in_strip(const fdhw_view *view, ptrdiff_t size) {
+    return view->strides[COLUMN] == size ? TILE_BYTES : TILE_BYTES / size;
+}
+
+static bool rows_adjoin(const fdhw_view *view, size_t columns) {
+    return view->strides[ROW] == view->strides[COLUMN] * (ptrdiff_t)columns;
+}
+
+bool fdhw_convert_views(const fdhw_kernels *kernels, const fdhw_formula *formula,
+                        const fdhw_view *target, const fdhw_view *source, const size_t shape[4]) {
+    plan_t plan = make_plan(kernels, formula);
+    size_t rows = shape[ROW], columns = shape[COLUMN], at[4];
+    if (rows_adjoin(target, columns) && rows_adjoin(source, columns)) columns *= rows, rows = 1;
+    size_t most = least(most_in_strip(source, plan.source_size),
+                        most_in_strip(target, plan.target_size));
+    for (at[IMAGE] = 0; at[IMAGE] < shape[IMAGE]; at[IMAGE]++)
+        for (at[ROW] = 0; at[ROW] < rows; at[ROW]++)
+            for (at[COLUMN] = 0; at[COLUMN] < columns; at[COLUMN] += most)
+                for (at[CHANNEL] = 0; at[CHANNEL] < shape[CHANNEL]; at[CHANNEL] += 3) {
+                    size_t channels = least(shape[CHANNEL] - at[CHANNEL], 3);
+                    if (!convert_strip(&plan, strip_at(target, at, channels),
+                                       strip_at(source, at, channels), at[CHANNEL], channels,
+                                       least(columns - at[COLUMN], most)))
+                        return false;
+                }
+    return true;
+}
