@@ -14,6 +14,7 @@ import numpy as np
 from fdhw import dtypes
 from fdhw.errors import InputError, ModelError
 from fdhw.formats import fluid_schema
+from fdhw.formats.fluid_schema import Message
 from fdhw.info import ModelInfo, NetworkInfo, TensorInfo
 from fdhw.shapes import MAX_RANK, Shape
 
@@ -99,11 +100,8 @@ class Program:
 
     def describe(self) -> ModelInfo:
         """Return what ``fdhw.inspect`` shows."""
-        major, minor, patch = (
-            self.version // 10**6,
-            self.version // 1000 % 1000,
-            self.version % 1000,
-        )
+        major, rest = divmod(self.version, 10**6)
+        minor, patch = divmod(rest, 1000)
         metadata = {
             "paddle_version": f"{major}.{minor}.{patch}" if major > 0 else None,
             "operators": dict(Counter(operator.type for operator in self.operators)),
@@ -138,7 +136,7 @@ def read_program(data: bytes, label: str = "the program") -> Program:
         raise ModelError(f"{label} is damaged, or is not a Fluid program: {error}") from None
 
 
-def _program(message: Any) -> Program:
+def _program(message: Message) -> Program:
     if not message.blocks:
         raise ModelError("it has no block")
     block = message.blocks[0]
@@ -173,7 +171,7 @@ def _by_name(noun: str, pairs: Iterable[tuple[str, _Value]]) -> dict[str, _Value
     return found
 
 
-def _variable(message: Any) -> Variable:
+def _variable(message: Message) -> Variable:
     name, kind, described = message.name, message.type.type, message.type.lod_tensor
     if kind != TENSOR:
         return Variable(name, kind, message.persistable, None, None, 0)
@@ -195,8 +193,8 @@ def _parameter(variable: Variable) -> Parameter:
     return Parameter(variable.name, variable.shape, variable.dtype)
 
 
-def _operator(message: Any) -> Operator:
-    def slots(found: Any) -> dict[str, tuple[str, ...]]:
+def _operator(message: Message) -> Operator:
+    def slots(found: Iterable[Message]) -> dict[str, tuple[str, ...]]:
         pairs = ((slot.parameter, tuple(map(_name, slot.arguments))) for slot in found)
         return _by_name("slot", pairs)
 
@@ -204,7 +202,7 @@ def _operator(message: Any) -> Operator:
     return Operator(_name(message.type), slots(message.inputs), slots(message.outputs), attributes)
 
 
-def _attribute(message: Any) -> Attribute:
+def _attribute(message: Message) -> Attribute:
     kind = _ATTRIBUTE_FIELDS.get(message.type)
     if kind is None:
         return Attribute(None, None)

@@ -9,6 +9,8 @@ from __future__ import annotations
 from functools import cache
 from typing import Any
 
+Message = Any  # its class is made at run time
+
 # Message: {field: (number, type)}. A type that ends in * repeats.
 _MESSAGES = {
     "TensorDesc": {"data_type": (1, "int32"), "dims": (2, "int64*")},
@@ -48,7 +50,7 @@ _MESSAGES = {
 
 
 @cache
-def messages() -> dict[str, Any]:
+def messages() -> dict[str, Message]:
     """Return the message classes by name."""
     from google.protobuf import descriptor_pb2, message_factory
 
@@ -67,7 +69,7 @@ def messages() -> dict[str, Any]:
     return dict(message_factory.GetMessages([file]))
 
 
-def parse(name: str, data: bytes) -> Any:
+def parse(name: str, data: bytes) -> Message:
     """Return ``data`` as the message ``name``, or ``None`` if it is not one."""
     from google.protobuf.message import DecodeError
 

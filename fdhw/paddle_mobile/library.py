@@ -15,6 +15,11 @@ KIND = "paddle_mobile"
 VARIABLE = "FDHW_PADDLE_MOBILE"
 FILE_NAME = "libpaddle-mobile.so"
 
+_HINTS = {  # for the failures to which the library gives no words
+    "Predict": "no reason is given; from v2.6.0 on, a softmax over the last axis does this",
+    "Fetch": "the library returned no tensor",
+}
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Library(libraries.Library):
@@ -22,11 +27,15 @@ class Library(libraries.Library):
 
     handle: Any
 
-    def error(self, function: str, status: int, hint: str = "") -> DriverError:
+    def error(self, function: str, status: int) -> DriverError:
         """Return the error for a status that the shim has just given this thread."""
         kind = OutOfMemoryError if status == self.lib.PM_OUT_OF_MEMORY else DriverError
         name = self.ffi.string(self.ffi.cast("pm_status", status))
-        return kind(function, status, name, _last_error() or hint)
+        return kind(function, status, name, _last_error() or _HINTS.get(function, ""))
+
+    def check(self, function: str, status: int) -> None:
+        if status:
+            raise self.error(function, status)
 
 
 def find_library(option: object = None) -> Library:

@@ -23,7 +23,7 @@ class _Unknown(int):
     So a rule that says ``if wrong: refuse`` refuses at load only what is wrong for every input.
     """
 
-    def _spread(self, other: object) -> Any:
+    def _spread(self, other: object) -> _Unknown:
         return self
 
     def _never(self, other: object) -> bool:
@@ -57,7 +57,7 @@ class Step:
         self.operator = operator
         self.lod_mode = lod_mode
         self._shapes = shapes
-        # Faults that need no refusal. A rule notes them, and the session works around them.
+        # Faults that need no refusal. A rule notes them, and the predictor works around them.
         self.uses_scratch = False  # one buffer that belongs to the process, not to the net
         self.keeps_nan = False  # it adds 0 times its buffer's old content to its result
 

@@ -63,7 +63,7 @@ def _convolved_size(step: Step) -> Shape:
 
 
 def _check_kernel(step: Step, shape: Shape, result: Shape) -> None:
-    """Follow the library's choice of a kernel, as ``steering`` leaves it."""
+    """Follow the library's choice of a kernel, as ``kernel_workarounds`` leaves it."""
     weights, strides, groups = step.shape("Filter"), step["strides"], step["groups"]
     channels, dilated = weights[1] * groups, step["dilations"] != (1, 1)
     is_3x3 = weights[2:] == (3, 3) and strides in ((1, 1), (2, 2))

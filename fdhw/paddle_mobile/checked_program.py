@@ -12,29 +12,13 @@ import numpy as np
 from fdhw.errors import InputError, ModelError
 from fdhw.formats import fluid
 from fdhw.info import TensorInfo
-from fdhw.options import flag, integer
 from fdhw.paddle_mobile.fusion import check_fusions
 from fdhw.paddle_mobile.operators import IGNORED, RULES
+from fdhw.paddle_mobile.options import LoadOptions
 from fdhw.paddle_mobile.rules import MAX_ELEMENTS, MAX_RANK, UNKNOWN, Refusal, Rule, Step
 from fdhw.shapes import Shape, fits
 
 _LISTS = {"feed": fluid.FEED_LIST, "fetch": fluid.FETCH_LIST}
-
-
-@dataclass(frozen=True)
-class LoadOptions:
-    """The four flags of every form of ``Load``."""
-
-    optimize: bool
-    quantification: bool
-    batch_size: int
-    lod_mode: bool
-
-    def __post_init__(self) -> None:
-        for name in ("optimize", "quantification", "lod_mode"):
-            object.__setattr__(self, name, flag(name, getattr(self, name)))
-        size = integer("batch_size", self.batch_size, 1, MAX_ELEMENTS)
-        object.__setattr__(self, "batch_size", size)
 
 
 @dataclass(frozen=True)
@@ -46,7 +30,7 @@ class Run:
     keeps_nan: str | None = None  # the type of the first operator that does
 
 
-class Plan:
+class CheckedProgram:
     """A program that passed the allow-list. ``run`` checks the rest, for given inputs."""
 
     def __init__(self, program: fluid.Program, options: LoadOptions, label: str) -> None:
@@ -127,9 +111,8 @@ class Plan:
             rule = RULES[step.operator.type]
             results = rule.infer(step)
             names = step.operator.outputs[rule.output]
-            for name, shape in zip(
-                names, results if isinstance(results, list) else [results], strict=True
-            ):
+            results = results if isinstance(results, list) else [results]
+            for name, shape in zip(names, results, strict=True):
                 shapes[name] = _checked(name, shape)
         _check_nan_shows(steps)
         if self.options.optimize and steps:
@@ -181,9 +164,8 @@ def _check_ends(program: fluid.Program) -> None:
             raise Refusal(f"{name!r} is more than one of an input, an output and a parameter")
     # The library reuses a result's memory as soon as its fetch operator has run.
     types = [operator.type for operator in program.operators]
-    if {*types[: len(program.inputs)]} != {"feed"} or {*types[-len(program.outputs) :]} != {
-        "fetch"
-    }:
+    first, last = types[: len(program.inputs)], types[-len(program.outputs) :]
+    if {*first} != {"feed"} or {*last} != {"fetch"}:
         raise Refusal("its feed operators are not first, or its fetch operators are not last")
     if unknown := sorted({*types} - {*RULES, *_LISTS}):
         raise Refusal(
@@ -246,9 +228,8 @@ def _check_end_operator(step: Step, readable: set[str]) -> None:
     operator = step.operator
     if operator.inputs.keys() != {"X"} or operator.outputs.keys() != {"Out"}:
         step.refuse("its slots are not X and Out")
-    if (operator.inputs["X"] if operator.type == "feed" else operator.outputs["Out"]) != (
-        operator.type,
-    ):
+    listed = operator.inputs["X"] if operator.type == "feed" else operator.outputs["Out"]
+    if listed != (operator.type,):
         step.refuse(f"it does not use the {operator.type} list")
     if operator.type == "fetch" and operator.inputs["X"][0] not in readable:
         step.refuse(f"it reads {operator.inputs['X'][0]!r}, which the library does not compute")

@@ -1,0 +1,27 @@
+"""The four flags of every form of ``Load``."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+
+from fdhw import parsing
+from fdhw.options import Options, flag, integer, option
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions(Options):
+    optimize: bool = option(
+        False, "Let the library fuse operators.", check=flag, spelling="--optimize/--no-optimize"
+    )
+    quantification: bool = option(False, "The parameters are stored quantised.", check=flag)
+    batch_size: int = option(
+        1,
+        "The batch size to load for.",
+        check=partial(integer, minimum=1, maximum=2**29 - 1),
+        metavar="N",
+        parse=parsing.whole_number,
+    )
+    lod_mode: bool = option(
+        True, "Work out shapes for each input.", check=flag, spelling="--lod-mode/--no-lod-mode"
+    )
