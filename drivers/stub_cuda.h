@@ -7,20 +7,37 @@
 #include <stdint.h>
 
 typedef struct {
+    uint64_t count, stride; /* neither is 0, and the stride is in bytes */
+} stub_cuda_axis_t;
+
+/* A run of bytes that is repeated along `rank` axes. `size` reaches from first byte to last. */
+typedef struct {
     uint64_t address;
     uint64_t size;
     bool write;
+    size_t rank;
 } stub_cuda_range_t;
 
-/* Enqueues a callback whose data points to `id`, and returns a cudaError_t. */
+/* Enqueues a callback whose data points to `id`, and returns a cudaError_t. `axes` has those of
+ * each range in turn. If `logged`, it is logged, delayed and failed as a cudaLaunchKernel. */
 int stub_cuda_launch(uint64_t stream, const char *name, uint64_t id,
-                     const stub_cuda_range_t *ranges, size_t count);
+                     const stub_cuda_range_t *ranges, size_t count, const stub_cuda_axis_t *axes,
+                     bool logged);
+
+/* From inside a kernel: reports a violation, and makes the device's next synchronisation fail. */
+void stub_cuda_fail_kernel(const char *reason);
+
+/* What reports are to call this thread's copies from now on, or "" for the function's name. */
+void stub_cuda_name_copies(const char *name);
 
 /* Returns the id of a kernel that can never run again, or 0 when there is no more. */
 uint64_t stub_cuda_take_finished(void);
 
 /* Copies from or to memory as it is now. Returns false, with a violation, for a bad range. */
 bool stub_cuda_access(uint64_t address, void *bytes, uint64_t size, bool write);
+
+/* The host bytes behind a range, or NULL with a violation. */
+void *stub_cuda_bytes(uint64_t address, uint64_t size);
 
 bool stub_cuda_holds(uint64_t address, uint64_t size);
 bool stub_cuda_is_capturing(uint64_t stream);

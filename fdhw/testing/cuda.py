@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,6 +13,9 @@ from fdhw.testing.records import Allocation, StubViolation
 from fdhw.testing.stub import Stub
 
 FILE = "libfdhw_stub_cuda.so"
+
+# An address, a number of bytes, and perhaps the (count, stride) of each axis that repeats them.
+Span = tuple[int, int] | tuple[int, int, Sequence[tuple[int, int]]]
 
 _NO_MEMORY, _UNKNOWN = 2, 999
 
@@ -99,21 +102,48 @@ class CudaStub(Stub):
         stream: int,
         kernel: Callable[[], object],
         *,
-        reads: Iterable[tuple[int, int]] = (),
-        writes: Iterable[tuple[int, int]] = (),
+        reads: Iterable[Span] = (),
+        writes: Iterable[Span] = (),
         name: str = "a kernel",
+        logged: bool = False,
     ) -> int:
         """Enqueue a Python function on a raw stream as if it were a kernel, and return the status.
 
         ``reads`` and ``writes`` are the ``(address, nbytes)`` that it reaches through ``read`` and
-        ``write``, and are checked for races. A capture records it, and each launch runs it again.
+        ``write``, and are checked for races. A third item lists the ``(count, stride)`` of axes
+        along which those bytes repeat. A capture records the kernel, and each launch runs it
+        again. If ``logged``, it counts as a ``cudaLaunchKernel`` for ``calls`` and ``fail``.
         """
         self._forget_finished_kernels()
-        ranges = [(*span, False) for span in reads] + [(*span, True) for span in writes]
+        ranges, axes = [], []
+        for write, spans in enumerate((reads, writes)):
+            for span in spans:
+                address, size = span[:2]
+                own = span[2] if len(span) == 3 else ()
+                for count, stride in own:
+                    size = size and count and size + (count - 1) * stride
+                own = [(count, stride) for count, stride in own if count > 1 and stride]
+                ranges.append((address, size, write, len(own)))
+                axes += own
         number = next(self._kernel_ids)
         self._kernels[number] = kernel
         launch = self._raising(self._controls.stub_cuda_launch)
-        return int(launch(stream, name.encode(), number, ranges, len(ranges)))
+        text = name.encode(errors="replace")
+        return int(launch(stream, text, number, ranges, len(ranges), axes, logged))
+
+    def fail_kernel(self, reason: str) -> None:
+        """From inside a kernel, report that it failed. The next synchronisation fails too."""
+        self._controls.stub_cuda_fail_kernel(reason.encode(errors="replace"))
+
+    def name_copies(self, name: str) -> None:
+        """Give this thread's copies a name in reports, until it is set to the empty one."""
+        self._controls.stub_cuda_name_copies(name.encode(errors="replace"))
+
+    def buffer(self, address: int, nbytes: int) -> Any:
+        """Return device or pinned bytes without a copy, for a kernel to use while it runs."""
+        if not (data := self._controls.stub_cuda_bytes(address, nbytes)):
+            raise StubViolation(f"a kernel was given {nbytes} bad bytes at {address:#x}")
+        return self._ffi.buffer(data, nbytes)
 
     def read(self, address: int, nbytes: int) -> bytes:
         """Return device or pinned bytes as they are now, without running what is pending."""

@@ -7,6 +7,7 @@
 
 #define PAGE UINT64_C(4096)
 #define GUARD UINT64_C(64)
+#define VECTOR 64 /* how a CPU kernel rounds its sums may depend on alignment */
 #define MAX_SIZE (UINT64_C(1) << 44)
 #define MAX_FREED 1024
 #define MAX_FREED_HOST_BYTES (UINT64_C(16) << 20)
@@ -97,7 +98,8 @@ stub_object_t *stub_new(stub_call_t *call, const stub_kind_t *kind, int device, 
         memset(data, STUB_POISON, size + GUARD);
         return enter(call, kind, device, (uintptr_t)data, size, data);
     }
-    data = kind->storage == STUB_HANDLE ? calloc(1, size + !size) : malloc(size + !size);
+    if (kind->storage == STUB_HANDLE) data = calloc(1, size + !size);
+    else if (posix_memalign(&data, VECTOR, size + !size)) return NULL;
     if (!data) return NULL;
     uint64_t address = next_made_up;
     next_made_up += (size / PAGE + 2) * PAGE; /* the gap keeps an overrun out of the next one */

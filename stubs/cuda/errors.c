@@ -68,6 +68,7 @@ static const status_t *find(cudaError_t code) {
 
 static const char *explain(cudaError_t code) {
     const char *refusal = code == cudaErrorNoKernelImageForDevice ? refused_kernel() : NULL;
+    if (code == cudaErrorLaunchFailure && kernel_failure()) return kernel_failure();
     return refusal ? refusal : find(code)->text;
 }
 

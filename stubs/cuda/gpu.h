@@ -10,6 +10,7 @@
 
 #include "core/core.h"
 #include "cudart.h"
+#include "stub_cuda.h"
 
 #pragma GCC visibility push(hidden)
 
@@ -61,12 +62,15 @@ typedef struct {
     /* For a pending read of pinned memory: what should be there, and, if that has been poisoned
      * for a later copy, what the read is to get. */
     char *expected, *original;
+    const stub_cuda_axis_t *axes; /* of a kernel's strided range; the kernel owns them */
+    size_t rank;
 } range_t;
 
 /* Fills in `range->memory`. Reports a violation and returns false if the range is bad. */
 bool resolve(stub_call_t *call, range_t *range, bool must_be_known);
 bool is_pinned(const range_t *range);
 bool overlap(const range_t *a, const range_t *b);
+bool share_bytes(const range_t *a, const range_t *b); /* `overlap`, but for the gaps of strides */
 char *bytes_of(const range_t *range, bool overwrites);
 
 /* Work */
@@ -78,12 +82,13 @@ typedef struct kernel {
     struct kernel *next_finished;
     uint64_t id;
     unsigned references;
+    stub_cuda_axis_t axes[];
 } kernel_t;
 
 typedef struct {
     uint64_t id, previous, awaited; /* ids grow, and 0 is none */
     work_kind_t kind;
-    char name[64];
+    char name[128];
     uint64_t stream;
     stream_kind_t stream_kind;
     int device;
@@ -136,6 +141,10 @@ void free_work(work_t *work);
 void append_work(work_list_t *list, work_t *work);
 void clear_work(work_list_t *list);
 void release_kernel(kernel_t *kernel);
+void run_kernel(stub_call_t *call, const work_t *work);
+void name_copy(work_t *work);
+void report_kernel_failure(stub_call_t *call, int device); /* if the call is a synchronisation */
+const char *kernel_failure(void); /* the last that this thread was told of, or NULL */
 
 /* Takes over `work`, and enqueues or captures it. Its id goes to `id`, unless that is NULL. */
 cudaError_t submit(stub_call_t *call, stream_t *stream, work_t *work, uint64_t *id);

@@ -27,8 +27,9 @@ static bool check_range(stub_call_t *call, const work_t *work, range_t *range) {
     }
     const char *bytes = bytes_of(range, false);
     if (range->expected && !work->running && memcmp(range->expected, bytes, range->size)) {
-        stub_violation(call, "race", "found %s changed while %s from it was pending",
-                       stub_describe(range->memory), work->name);
+        stub_violation(call, "race",
+                       "found %s changed while %s from it was pending on stream %#" PRIx64,
+                       stub_describe(range->memory), work->name, work->stream);
         memcpy(range->expected, bytes, range->size);
     }
     return true;

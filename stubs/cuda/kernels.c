@@ -1,8 +1,14 @@
 /* Kernels that are written in Python, for stand-ins of the libraries that launch real ones. */
+#include <stdio.h>
+
 #include "cuda/gpu.h"
-#include "stub_cuda.h"
+
+enum { TEXT_SIZE = 640 };
 
 static kernel_t *finished;
+static char failures[STUB_MAX_DEVICES][TEXT_SIZE]; /* that no wait has returned yet */
+static _Thread_local const work_t *running;
+static _Thread_local char told[TEXT_SIZE], copy_name[sizeof running->name];
 
 void release_kernel(kernel_t *kernel) {
     if (--kernel->references) return;
@@ -21,6 +27,38 @@ static uint64_t pop_finished(void) {
 
 void reset_kernels(void) {
     while (finished) pop_finished();
+    memset(failures, 0, sizeof failures);
+}
+
+void run_kernel(stub_call_t *call, const work_t *work) {
+    running = work;
+    stub_callback(call, 0, &work->kernel->id);
+    running = NULL;
+}
+
+void stub_cuda_fail_kernel(const char *reason) {
+    if (!running) return;
+    STUB_QUIET_CALL(&stub, call, running->name);
+    stub_violation(&call, "failed kernel", "on stream %#" PRIx64 " raised %s", running->stream,
+                   reason);
+    char *failure = failures[running->device];
+    if (!*failure) snprintf(failure, TEXT_SIZE, "%s raised %s", running->name, reason);
+}
+
+/* A GPU tells the next call of any kind, but an allocator's frees and polls cannot recover. */
+void report_kernel_failure(stub_call_t *call, int device) {
+    if (!*failures[device] || !strstr(call->function, "Synchronize")) return;
+    memcpy(told, failures[device], TEXT_SIZE);
+    *failures[device] = '\0';
+    answer(call, cudaErrorLaunchFailure);
+}
+
+const char *kernel_failure(void) { return *told ? told : NULL; }
+
+void stub_cuda_name_copies(const char *name) { snprintf(copy_name, sizeof copy_name, "%s", name); }
+
+void name_copy(work_t *work) {
+    if (work->kind == COPY && *copy_name) memcpy(work->name, copy_name, sizeof copy_name);
 }
 
 uint64_t stub_cuda_take_finished(void) {
@@ -28,9 +66,23 @@ uint64_t stub_cuda_take_finished(void) {
     return pop_finished();
 }
 
-int stub_cuda_launch(uint64_t handle, const char *name, uint64_t id,
-                     const stub_cuda_range_t *ranges, size_t count) {
+static kernel_t *new_kernel(uint64_t id, const stub_cuda_range_t *ranges, size_t count,
+                            const stub_cuda_axis_t *axes) {
+    size_t size = 0;
+    for (size_t i = 0; i < count; i++) size += ranges[i].rank * sizeof *axes;
+    kernel_t *kernel = zeroed(sizeof *kernel + size);
+    kernel->id = id;
+    kernel->references = 1;
+    if (size) memcpy(kernel->axes, axes, size);
+    return kernel;
+}
+
+static int launch(uint64_t handle, const char *name, uint64_t id, const stub_cuda_range_t *ranges,
+                  size_t count, const stub_cuda_axis_t *axes, int injected) {
     STUB_QUIET_CALL(&stub, call, name);
+    call.status = injected;
+    kernel_t *kernel = new_kernel(id, ranges, count, axes);
+    axes = kernel->axes;
     int device = this_thread()->device;
     stream_t *stream = get_stream(&call, (cudaStream_t)(uintptr_t)handle);
     if (stream && stream->device != device) {
@@ -40,7 +92,9 @@ int stub_cuda_launch(uint64_t handle, const char *name, uint64_t id,
     }
     range_t *resolved = zeroed((count + 1) * sizeof *resolved), *next = resolved;
     for (const stub_cuda_range_t *range = ranges; range < ranges + count; range++) {
-        *next = (range_t){.address = range->address, .size = range->size, .write = range->write};
+        *next = (range_t){.address = range->address, .size = range->size, .write = range->write,
+                          .axes = axes, .rank = range->rank};
+        axes += range->rank;
         if (!range->size) continue;
         if (resolve(&call, next, true) &&
             (is_pinned(next) || stub_check_device(&call, next->memory, device)))
@@ -50,11 +104,29 @@ int stub_cuda_launch(uint64_t handle, const char *name, uint64_t id,
     }
     work_t *work = new_work(name, KERNEL, resolved, (size_t)(next - resolved));
     free(resolved);
-    work->kernel = zeroed(sizeof *work->kernel);
-    *work->kernel = (kernel_t){.id = id, .references = 1};
+    work->kernel = kernel;
     if (call.status) free_work(work);
     else submit(&call, stream, work, NULL);
     return call.status;
+}
+
+int stub_cuda_launch(uint64_t handle, const char *name, uint64_t id,
+                     const stub_cuda_range_t *ranges, size_t count, const stub_cuda_axis_t *axes,
+                     bool logged) {
+    if (!logged) return launch(handle, name, id, ranges, count, axes, cudaSuccess);
+    const char *function = "cudaLaunchKernel";
+    int status = launch(handle, name, id, ranges, count, axes, stub_begin_call(&stub, function));
+    char arguments[200];
+    snprintf(arguments, sizeof arguments, "kernel=%.*s stream=%p", (int)strcspn(name, " "), name,
+             (void *)(uintptr_t)handle);
+    stub_log_call(&stub, function, status, arguments);
+    return status;
+}
+
+void *stub_cuda_bytes(uint64_t address, uint64_t size) {
+    STUB_QUIET_CALL(&stub, call, running ? running->name : "a kernel");
+    range_t range = {.address = address, .size = size};
+    return resolve(&call, &range, true) ? bytes_of(&range, false) : NULL;
 }
 
 bool stub_cuda_access(uint64_t address, void *bytes, uint64_t size, bool write) {

@@ -130,7 +130,7 @@ bool is_stream_busy(const stream_t *stream) {
 static const range_t *conflict(const work_t *earlier, const range_t *range) {
     for (const range_t *other = earlier->ranges; other < earlier->ranges + earlier->count; other++)
         if (other->memory == range->memory && (other->write || range->write) &&
-            overlap(other, range))
+            share_bytes(other, range))
             return other;
     return NULL;
 }
@@ -146,9 +146,11 @@ static void find_race(stub_call_t *call, work_list_t *list, const work_t *work) 
             if (!marked) mark_ancestors(list, work->id);
             marked = true;
             if (earlier->marked) break;
+            bool is_named = strcmp(work->name, call->function) != 0;
             stub_violation(call, "race",
-                           "on stream %#" PRIx64 " %s bytes of %s that %s on stream %#" PRIx64
+                           "%s%s%son stream %#" PRIx64 " %s bytes of %s that %s on stream %#" PRIx64
                            " %s, and nothing orders the two",
+                           is_named ? "for " : "", is_named ? work->name : "", is_named ? " " : "",
                            work->stream, range->write ? "writes" : "reads",
                            stub_describe(range->memory), earlier->name, earlier->stream,
                            other->write ? "writes" : "reads");
@@ -160,7 +162,7 @@ static void find_race(stub_call_t *call, work_list_t *list, const work_t *work) 
 static void call_back(stub_call_t *call, work_t *work) {
     work->running = this_thread()->in_callback = true;
     if (work->kind == KERNEL) {
-        stub_callback(call, 0, &work->kernel->id);
+        run_kernel(call, work);
     } else {
         stub_unlock();
         work->function(work->argument);
@@ -195,6 +197,20 @@ static void run(stub_call_t *call, work_t *work) {
     after_host_changes(work);
 }
 
+int PyGILState_Check(void) __attribute__((weak));
+void *PyEval_SaveThread(void) __attribute__((weak));
+void PyEval_RestoreThread(void *state) __attribute__((weak));
+
+/* The other thread's kernel needs the GIL, which torch keeps through some of its calls. */
+static void wait_for_another_thread(void) {
+    void *state = PyGILState_Check && PyGILState_Check() ? PyEval_SaveThread() : NULL;
+    stub_wait();
+    if (!state) return;
+    stub_unlock();
+    PyEval_RestoreThread(state);
+    stub_lock();
+}
+
 /* Callbacks let other threads in, so work is named by id and looked up again at each step. */
 static void run_marked(stub_call_t *call) {
     size_t count = 0;
@@ -207,7 +223,7 @@ static void run_marked(stub_call_t *call) {
     }
     for (size_t i = 0; i < count; i++) {
         work_t **place;
-        while ((place = find(&pending, ids[i])) && (*place)->running) stub_wait();
+        while ((place = find(&pending, ids[i])) && (*place)->running) wait_for_another_thread();
         if (!place) continue;
         work_t *work = *place;
         run(call, work);
@@ -221,11 +237,14 @@ static void run_marked(stub_call_t *call) {
 void finish(stub_call_t *call, uint64_t id) {
     mark_ancestors(&pending, id);
     run_marked(call);
+    report_kernel_failure(call, this_thread()->device);
 }
 
 void finish_stream(stub_call_t *call, const stream_t *stream) {
+    int device = stream->device; /* another thread may destroy the stream meanwhile */
     mark_stream(stream);
     run_marked(call);
+    report_kernel_failure(call, device);
 }
 
 void finish_device(stub_call_t *call, int device) {
@@ -233,6 +252,7 @@ void finish_device(stub_call_t *call, int device) {
         pending.items[i]->marked = pending.items[i]->device == device;
     spread_marks(&pending);
     run_marked(call);
+    report_kernel_failure(call, device);
 }
 
 void finish_users(stub_call_t *call, const stub_object_t *memory) {
@@ -253,6 +273,7 @@ void finish_users(stub_call_t *call, const stub_object_t *memory) {
 cudaError_t submit(stub_call_t *call, stream_t *stream, work_t *work, uint64_t *id) {
     capture_t *capture = stream->capture;
     cudaError_t refusal = check_legacy_use(stream);
+    name_copy(work);
     if (capture && capture->invalidated) refusal = cudaErrorStreamCaptureInvalidated;
     if (!refusal && !capture && !watch_host(call, work)) refusal = cudaErrorMemoryAllocation;
     if (refusal) {

@@ -1,0 +1,27 @@
+"""Real torch on the CUDA stub.
+
+torch's own allocator, streams, events, graphs, copies and autograd run unchanged. Its CUDA kernels
+are replaced by its CPU kernels, which the stub defers like any other work.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING
+
+from fdhw.testing.torch import versions
+
+if TYPE_CHECKING:
+    from fdhw.testing.cuda import CudaStub
+
+
+def install(gpu: CudaStub) -> None:
+    """Compute torch's CUDA operators on ``gpu``, for the rest of the process."""
+    if reason := versions.why_no_device():
+        print(f"fdhw-stub: {reason}", file=sys.stderr)
+        return
+    with versions.blamed():
+        from fdhw.testing.torch import detours, kernels, registry
+
+        registry.replace_operators(kernels.Launcher(gpu))
+        detours.avoid_other_libraries()

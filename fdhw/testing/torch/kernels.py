@@ -1,0 +1,119 @@
+"""Python functions as kernels on torch's current stream."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+
+from fdhw.testing.cuda import CudaStub
+from fdhw.testing.torch import versions
+from fdhw.testing.torch.views import View
+
+# What torch's kernels raise. Anything else is the caller's: an interrupt, or an alarm's.
+ERRORS = (RuntimeError, LookupError, ValueError, TypeError, MemoryError, Warning)
+
+_POISON = 0xDB  # STUB_POISON
+_INTERNAL = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+
+
+def _plain_keys() -> tuple[Any, Any]:
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    for key in ("AutogradFunctionality", "ADInplaceOrView", "Python", "PythonTLSSnapshot"):
+        excluded = excluded.add(getattr(torch._C.DispatchKey, key))
+    return torch._C._dispatch_tls_local_include_set(), excluded
+
+
+_PLAIN_KEYS = _plain_keys()
+
+
+def in_isolation(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call ``function`` out of sight of autograd, autocast, the tracer and every mode.
+
+    A kernel runs inside whichever call waits for it, whose settings are not its own.
+    """
+    tracing = torch._C._get_tracing_state()
+    try:
+        torch._C._set_tracing_state(None)
+        with torch._C._ForceDispatchKeyGuard(*_PLAIN_KEYS), torch._C.DisableTorchFunction():
+            return function(*arguments)
+    finally:
+        torch._C._set_tracing_state(tracing)
+
+
+def _located(operator: str) -> str:
+    """Add the program's line. Autograd's own threads have none."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_filename.startswith(_INTERNAL):
+        frame = frame.f_back
+    if frame is None:
+        return operator
+    return f"{operator} ({os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno})"
+
+
+class Launcher:
+    """The stub, as torch's operators use it."""
+
+    def __init__(self, gpu: CudaStub) -> None:
+        self.gpu = gpu
+        self._interrupts: list[BaseException] = []
+
+    def launch(
+        self,
+        operator: str,
+        device: int,
+        work: Callable[[], object],
+        reads: Sequence[View],
+        writes: Sequence[View],
+    ) -> None:
+        """Enqueue ``work``. If it fails, its outputs are poison and the next wait is an error."""
+        name = _located(operator)
+
+        def kernel() -> None:
+            try:
+                in_isolation(work)
+            except BaseException as error:  # it cannot cross torch's C++ frames
+                if not isinstance(error, ERRORS):
+                    self._interrupts.append(error)
+                cause = f"{type(error).__name__}: {error}".partition("\n")[0].rstrip(":. ")
+                self.gpu.fail_kernel(f"{cause}.{versions.advice()}")
+                in_isolation(self._poison, writes)
+
+        with torch.cuda.device(device):
+            status = self.gpu.launch(
+                torch._C._cuda_getCurrentRawStream(device),
+                kernel,
+                reads=[view.span() for view in reads],
+                writes=[view.span() for view in writes],
+                name=name,
+                logged=True,
+            )
+        self._raise_interrupt()
+        torch.cuda.check_error(status)
+
+    def natively(
+        self, operator: str, function: Callable[..., object], *arguments: object
+    ) -> object:
+        """Call torch's own code that copies or waits, so that reports can name it."""
+        try:
+            self.gpu.name_copies(_located(operator))
+            return function(*arguments)
+        finally:
+            self.gpu.name_copies("")
+            self._raise_interrupt()
+
+    def _raise_interrupt(self) -> None:
+        if self._interrupts:
+            raise self._interrupts.pop()
+
+    def _poison(self, views: Sequence[View]) -> None:
+        for view in views:
+            shape, strides, dtype = view.geometry[:3]
+            size = dtype.itemsize
+            if view.nbytes:
+                data = view.elements(self.gpu).view(torch.uint8)
+                data.as_strided((*shape, size), (*(s * size for s in strides), 1)).fill_(_POISON)

@@ -1,0 +1,123 @@
+"""Which of torch's CUDA kernels are replaced, and by what.
+
+They are replaced in the dispatcher. A dispatch mode would miss autograd's threads and TorchScript.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from fdhw.testing.torch import versions
+from fdhw.testing.torch.cpu_versions import VERSIONS
+from fdhw.testing.torch.kernels import Launcher
+from fdhw.testing.torch.operators import Operator
+
+# These launch no kernel: they allocate, make views, or answer a question.
+_NATIVE = {
+    f"aten::{name}"
+    for name in (
+        *("empty", "empty_strided", "_efficientzerotensor", "resize_", "set_", "is_set_to"),
+        *("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex"),
+        *("_nested_view_from_buffer", "_nested_compute_contiguous_strides_offsets"),
+        *("record_stream", "_local_scalar_dense", "_fused_sdp_choice"),
+        *("_use_cudnn_ctc_loss", "_use_miopen_ctc_loss"),
+    )
+}
+# These choose a device's kernel themselves, past the dispatcher.
+_HIDDEN = {"aten::_convolution", "aten::convolution_backward"}
+
+_has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+_library = torch.library.Library("aten", "IMPL")  # the registrations last as long as it does
+
+
+def replace_operators(launcher: Launcher) -> None:
+    """Replace aten's kernels now, and those of extensions as they are loaded."""
+    with_a_kernel = torch._C._dispatch_get_registrations_for_dispatch_key
+    names = {name for name in with_a_kernel("CUDA") if name.startswith("aten::")}
+    _replace(launcher, names | _HIDDEN)
+    _name_copies(launcher)
+    load = torch.ops.load_library
+
+    @functools.wraps(load)
+    def load_library(path: str) -> None:
+        known = set(with_a_kernel("CUDA"))
+        load(path)
+        _replace(launcher, [n for n in set(with_a_kernel("CUDA")) - known if _has_kernel(n, "CPU")])
+
+    torch.ops.load_library = load_library
+
+
+def register(name: str, kernel: Callable[..., Any], key: str = "CUDA", **options: bool) -> None:
+    """Put ``kernel`` in the place of an operator's own."""
+    namespace = name.partition("::")[0]
+    library = _library if namespace == "aten" else _extension(namespace)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that a kernel is overridden
+        library.impl(name, kernel, key, allow_override=True, **options)
+
+
+@functools.cache
+def _extension(namespace: str) -> Any:
+    return torch.library.Library(namespace, "IMPL")
+
+
+def _replace(launcher: Launcher, names: Iterable[str]) -> None:
+    for name in names:
+        if name.partition(".")[0] in _NATIVE:
+            continue
+        if name in VERSIONS or name in _HIDDEN or _has_kernel(name, "CPU"):
+            register(name, _computed(launcher, name))
+        elif torch._C._dispatch_has_computed_kernel_for_dispatch_key(name, "CPU"):
+            # Made of other operators, as the ``_foreach`` family is for any device but CUDA.
+            register(name, torch.library.get_kernel(name, "CPU").call_boxed, with_keyset=True)
+        else:
+            register(name, functools.partial(_refuse, name))
+
+
+def _computed(launcher: Launcher, name: str) -> Callable[..., Any]:
+    @functools.cache  # a program uses few of the thousand
+    def operator() -> Operator:
+        op = torch._library.utils.lookup_op(name)
+        return Operator(launcher, op, VERSIONS.get(name, op))
+
+    return lambda *args, **kwargs: operator()(*args, **kwargs)
+
+
+def _refuse(name: str, /, *args: Any, **kwargs: Any) -> None:
+    raise NotImplementedError(
+        f"fdhw's stub cannot compute {name}, which has no CPU kernel.{versions.advice()}"
+    )
+
+
+def _name_copies(launcher: Launcher) -> None:
+    """Let torch's own code move bytes. Only a copy that rearranges or converts is a kernel."""
+    copy, fetch = (
+        torch.library.get_kernel(f"aten::{name}", "CUDA")
+        for name in ("copy_", "_local_scalar_dense")
+    )
+    convert = _computed(launcher, "aten::copy_")
+
+    def copy_(keys: Any, target: Any, source: Any, non_blocking: bool = False) -> Any:
+        with torch._C.DisableTorchFunction():
+            needs_a_kernel = _needs_a_kernel(target, source)
+        if needs_a_kernel:
+            return convert(target, source)
+        return launcher.natively("aten::copy_", copy.call_boxed, keys, target, source, non_blocking)
+
+    def item(keys: Any, tensor: torch.Tensor) -> Any:
+        return launcher.natively("aten::item", fetch.call_boxed, keys, tensor)
+
+    register("aten::copy_", copy_, with_keyset=True)
+    register("aten::_local_scalar_dense", item, with_keyset=True)
+
+
+def _needs_a_kernel(target: torch.Tensor, source: Any) -> bool:
+    if not torch.is_tensor(source) or source.device != target.device or source._is_zerotensor():
+        return False
+    kinds = {(t.shape, t.dtype, t.is_conj(), t.is_neg()) for t in (target, source)}
+    return len(kinds) > 1 or not (target.is_contiguous() and source.is_contiguous())

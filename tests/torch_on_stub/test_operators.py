@@ -1,0 +1,134 @@
+"""An operator gives the right numbers or an error, and waits only where a GPU would."""
+
+import random
+
+import pytest
+import torch
+
+from fdhw.testing import process
+
+pytestmark = pytest.mark.gpu
+
+
+def cuda(*values, **options):
+    return torch.tensor(values, **options).cuda()
+
+
+def test_a_seeded_part_of_torchs_own_samples():
+    from tests.torch_on_stub import opinfo
+
+    names = random.Random(0).sample(sorted(opinfo.OPERATORS), 120)
+    assert opinfo.summarise({name: opinfo.judge(name, most=3) for name in names})
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda x: x + torch.ones(2), "same device"),
+        (lambda x: torch.ones(()).add_(x[0]), "same device"),
+        (lambda x: x + cuda(1, 2, 3), "must match"),
+        (lambda x: x[None] @ x[:, None].half(), "same dtype"),
+        (lambda x: x.half().masked_fill(x > 1, -1e9), "overflow"),
+        (lambda x: (y := x.repeat(2))[1:].add_(y[:-1]), "single memory location"),
+        (lambda x: x.expand(2, 2).mul_(2), "single memory location"),
+        (lambda x: torch.linalg.cholesky(-x.diag()), "positive-definite"),
+        (lambda x: torch.batch_norm_stats(x[None], 0.1), "cannot compute aten::batch_norm_stats"),
+    ],
+)
+def test_bad_calls_raise_at_once_and_harm_nothing(call, words):
+    x = cuda(1.0, 2.0)
+    with pytest.raises(RuntimeError, match=words):
+        call(x)
+    assert x.tolist() == [1, 2]
+
+
+def test_a_kernel_that_fails_leaves_poison_and_fails_the_wait():
+    x = cuda(1, 2, dtype=torch.uint8)
+    assert x[cuda(1)].tolist() == [2]
+    y = x[cuda(2)]
+    with pytest.raises(RuntimeError, match=r"aten::index \(test_operators.py:.* out of bounds"):
+        torch.cuda.synchronize()
+    assert y.tolist() == [0xDB]
+    (report,) = process.take_violations()
+    assert report.startswith("failed kernel: aten::index")
+
+
+def test_a_compiled_kernel_of_torchs_is_refused():
+    with pytest.raises(RuntimeError, match=r"cannot compute the kernel .*spin_kernel"):
+        torch.cuda._sleep(1)
+    assert process.take_violations()
+
+
+def test_an_interrupt_inside_a_kernel_reaches_the_program(monkeypatch):
+    def interrupt(*_, **__):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    y = cuda(1.0) + 1
+    monkeypatch.setattr(torch, "frombuffer", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        y.cpu()
+    assert process.take_violations()
+
+
+@pytest.mark.parametrize(
+    ("call", "waits"),
+    [
+        (lambda x: x.nonzero(), True),
+        (lambda x: x[x > 1], True),
+        (lambda x: x.masked_fill(x > 1, x[0]), True),
+        (lambda x: x.index_put_((x > 1,), x[0].clone()), True),
+        (lambda x: torch.linalg.inv(x.diag()), True),
+        (lambda x: x.repeat_interleave(x.long()), True),
+        (lambda x: x.repeat_interleave(x.long(), output_size=3), False),
+        (lambda x: x[x.long() % 2], False),
+        (lambda x: x.__setitem__(x > 1, 0), False),
+        (lambda x: x.long() // x.long(), False),
+        (lambda x: x.sort()[0].softmax(0).multinomial(1), False),
+    ],
+)
+def test_what_waits(call, waits, fdhw_stub):
+    x = cuda(1.0, 2.0)
+    fdhw_stub.calls.clear()
+    call(x)
+    assert any(each.function == "cudaStreamSynchronize" for each in fdhw_stub.calls) == waits
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: x % 2,
+        lambda x: torch.remainder(7, x),
+        lambda x: x.int() & 2,
+        lambda x: x.int().copysign(-0.5),
+        lambda x: x.double().xlogy(0.1),
+        lambda x: x[0].fmod(0.3),
+        lambda x: x * torch.tensor(2.0),
+        lambda x: x.half().softmax(0, dtype=torch.float32),
+        lambda x: (x * 1j).conj() @ (x + 1j),
+        lambda x: (x * 1j).conj().imag.clone(),
+        lambda x: torch.add(x, 1, out=x.new_empty(0)),
+        lambda x: torch.nonzero(x, out=x.new_empty(0, dtype=torch.long)),
+    ],
+)
+def test_scalars_conjugates_and_out(call):
+    x = torch.tensor([1.5, 2.0])
+    torch.testing.assert_close(call(x.cuda()).cpu(), call(x), rtol=0, atol=0)
+
+
+def test_a_host_scalar_is_read_at_the_launch():
+    factor = torch.tensor(2.0)
+    y = cuda(1.0) * factor
+    factor.zero_()
+    assert y.item() == 2
+
+
+def test_operators_can_be_seen_and_failed(fdhw_stub):
+    x = cuda(1.0)
+    fdhw_stub.calls.clear()
+    x.exp()
+    (launch,) = [each for each in fdhw_stub.calls if each.function == "cudaLaunchKernel"]
+    assert launch.arguments["kernel"] == "aten::exp"
+    fdhw_stub.fail("cudaLaunchKernel")
+    with pytest.raises(RuntimeError):
+        x.exp()
