@@ -11,6 +11,7 @@ from fdhw.cpu import CpuDevice
 from fdhw.device import Device
 from fdhw.errors import InputError, UnavailableError
 from fdhw.info import DeviceInfo
+from fdhw.interrupts import pass_on
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -68,6 +69,7 @@ def find(role: Role, name: object, base: type[Base]) -> type[Base]:
     try:
         found = published[name].load()
     except Exception as error:  # another package's import can raise anything
+        pass_on(error)
         raise UnavailableError(f"the {role} {name!r} does not import: {error}") from error
     if not (isinstance(found, type) and issubclass(found, base)):
         raise UnavailableError(
@@ -97,6 +99,7 @@ def devices() -> list[DeviceInfo]:
         try:
             found += driver_named(kind).discover()
         except Exception as error:  # one broken package must not hide the others
+            pass_on(error)
             is_absent = isinstance(error, UnavailableError) and error.__cause__ is None
             level = logging.DEBUG if is_absent else logging.WARNING
             logger.log(level, "the driver %r lists no devices: %s", kind, str(error))

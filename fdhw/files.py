@@ -2,21 +2,42 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
+
+from fdhw.errors import InputError, UnavailableError
+from fdhw.interrupts import suppress
 
 
 def cache_dir() -> Path:
     """Return the folder of fdhw's caches, which may not exist yet."""
     if chosen := os.environ.get("FDHW_CACHE_DIR"):
-        return Path(chosen).expanduser().absolute()
+        return user_path(chosen, "FDHW_CACHE_DIR")
     import platformdirs
 
     return platformdirs.user_cache_path("fdhw")
+
+
+def user_path(path: str | os.PathLike[str], what: str) -> Path:
+    """Return a path that a user gave as ``what``, absolute and with ``~`` expanded."""
+    try:
+        return Path(path).expanduser().absolute()
+    except RuntimeError:
+        raise InputError(f"{what} is {str(path)!r}, but there is no such home folder") from None
+
+
+def check_descriptors(error: OSError) -> None:
+    """Name the cause and the remedy, if ``error`` is for want of file descriptors."""
+    if error.errno in (errno.EMFILE, errno.ENFILE):
+        raise UnavailableError(
+            "this process is out of file descriptors; close some, or raise the limit with "
+            "'ulimit -n'"
+        ) from error
 
 
 @contextmanager

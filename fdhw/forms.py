@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy import ndarray
 
-from fdhw.arrays import Memory
+from fdhw.resources import Hold
 from fdhw.shapes import Shape
 
 if TYPE_CHECKING:
@@ -21,11 +21,11 @@ _FEW = 4  # host arrays: up to here, comparing each pair is quicker than asking 
 
 
 def hold_if_alike(
-    arrays: Sequence[Any], forms: Sequence[Form], device: Device, held: list[Memory]
+    arrays: Sequence[Any], forms: Sequence[Form], device: Device, held: list[Hold]
 ) -> bool:
     """Tell whether each array has its form, and is clean on the host or is ``device``'s own.
 
-    The memory of device arrays is held, and added to ``held``, whatever the answer.
+    Holds on device arrays are added to ``held``, whatever the answer.
     """
     place = 0
     for dtype, shape in forms:
@@ -41,8 +41,7 @@ def hold_if_alike(
             and array._device is device
             and device.kind != "cpu"  # its arrays are passed on as numpy views
         ):
-            array.memory.hold()
-            held.append(array.memory)
+            held.append(array.memory.held())
         else:
             return False
     return True

@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from fdhw.errors import InputError, UnavailableError
+from fdhw.files import user_path
+from fdhw.interrupts import pass_on
 
 NATIVE_DIR = Path(__file__).parent / "_native"
 
@@ -76,6 +78,7 @@ def open_library(ffi: Any, path: str | os.PathLike[str]) -> Library:
         with float_mode_kept():
             lib = ffi.dlopen(os.fspath(path), os.RTLD_NOW | os.RTLD_LOCAL | os.RTLD_NODELETE)
     except OSError as error:
+        pass_on(error)
         raise UnavailableError(str(error)) from None
     return Library(lib, ffi, Path(path))
 
@@ -85,9 +88,9 @@ def chosen_path(option: Any, variable: str) -> tuple[Path, str] | None:
     if option is not None:
         if not isinstance(option, str | os.PathLike) or "\0" in str(option):
             raise InputError(f"library must be a path, not {option!r}")
-        return Path(option).expanduser().absolute(), "library="
+        return user_path(option, "library"), "library="
     if value := os.environ.get(variable):
-        return Path(value).expanduser().absolute(), variable
+        return user_path(value, variable), variable
     return None
 
 

@@ -4,8 +4,9 @@
 until nothing holds it. Its children hold it, so they go first whichever way the garbage
 collector visits them. So do calls in progress, and exports to other libraries.
 
-Holding takes no lock, because a finalizer can run on any thread at any moment. Holds are items
-of a list, whose ``append`` and ``pop`` are atomic.
+Nothing here takes a lock, because a finalizer can run on any thread at any moment. So can an
+exception such as Ctrl-C's, but Python raises one only at a call or at the end of a loop. Each
+change of state is therefore made with no call in between, and closing can be done again.
 """
 
 from __future__ import annotations
@@ -15,11 +16,12 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, ClassVar, NoReturn
 
 from fdhw.errors import ClosedError
+from fdhw.interrupts import interruption
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -28,6 +30,25 @@ logger = logging.getLogger("fdhw")
 
 _Registry = dict[int, "weakref.ref[Resource]"]
 _unreleased: _Registry = {}
+_waiting: dict[int, weakref.ref[Hold]] = {}  # of the resources that were closed under a call
+
+
+class Hold(str):
+    """Puts off a resource's release for as long as anything refers to this.
+
+    A ``with`` block does, and lets go however it ends. ``str`` lends it methods that do nothing
+    and, being native, cannot be interrupted.
+    """
+
+    __slots__ = ("__weakref__",)
+
+    if TYPE_CHECKING:
+
+        def __enter__(self) -> object: ...
+        def __exit__(self, *exception: object) -> None: ...
+    else:
+        __enter__ = str.__len__
+        __exit__ = str.format
 
 
 class Resource:
@@ -40,45 +61,51 @@ class Resource:
     # Whether this can no longer be used. It is true at first, so a half-built one frees nothing.
     closed = True
     forked = False
-    _closes_when_empty = False
+    __must_release = False
+    __closes_when_empty = False
 
     def __init__(self, parent: Resource | None = None) -> None:
         """Start owning. Closing ``parent`` closes this, and ``parent`` is released after it."""
+        self.__key = key = id(self)
+        self.__parent = parent
+        self.__owners: dict[int, Resource] = {}
+        self.__dependents: _Registry = {}
+        self.__hold: Hold | None = Hold()
+        self.holds: list[None] = []  # one for each child, and each ``hold`` that has not ended
+        reference = weakref.ref(self)
         if parent is not None:
             try:
                 parent.hold()
             except ClosedError:
                 self.on_orphaned()
                 raise
-        self._parent = parent
-        self._owners: dict[int, Resource] = {}
-        self._dependents: _Registry = {}
-        self.holds: list[None] = [None]
-        self._steps = {"close": True, "release": True}  # popped, so that each happens once
-        self.closed = False
-        _unreleased[id(self)] = weakref.ref(self)
-        if parent is not None:
-            parent.own(self)
+            parent.__dependents[key] = reference
+            self.__owners[parent.__key] = parent
+        _unreleased[key] = reference
+        self.closed, self.__must_release = False, True
 
     def close(self) -> None:
         """Free this and whatever it made. Closing again does nothing."""
-        if self.closed or not self._steps.pop("close", False):
+        if not self.__must_release:
             return
         self.closed = True
         try:
-            for owner in self._owners.values():
-                owner._dependents.pop(id(self), None)
-                if owner._closes_when_empty:
+            for owner in [*self.__owners.values()]:
+                owner.__dependents.pop(self.__key, None)
+                if owner.__closes_when_empty and not owner.closed:
                     owner.close_when_empty()
-            if self._dependents:
-                _close_all(self._dependents)
+            if self.__dependents:
+                _close_all(self.__dependents)
         finally:
-            self.drop()
+            if self.__hold is not None:
+                self.__last_hold = weakref.ref(self.__hold)
+                self.__hold = None
+            self.__release_if_free()
 
     def close_when_empty(self) -> None:
         """Close as soon as nothing is left that closing would take along."""
-        self._closes_when_empty = True
-        if not self._dependents:
+        self.__closes_when_empty = True
+        if not self.__dependents:
             self.close()
 
     def on_release(self) -> None:
@@ -89,36 +116,65 @@ class Resource:
 
     def own(self, dependent: Resource) -> None:
         """Close ``dependent`` along with this, and keep this alive for as long as it is."""
-        dependent._owners[id(self)] = self
-        self._dependents[id(dependent)] = weakref.ref(dependent)
+        self.__dependents[dependent.__key] = weakref.ref(dependent)
+        dependent.__owners[self.__key] = self
 
     def held(self) -> Hold:
-        """Put off the release for a ``with`` block. Entering raises if this is closed."""
-        return Hold(self)
+        """Return what puts off the release, as for a ``with`` block. Raises if this is closed."""
+        if self.closed or self.__hold is None:
+            raise self.closed_error()
+        return self.__hold
 
     def hold(self) -> None:
-        """Put off the release until the matching ``drop``. Raises if already closed."""
-        if not self.closed:
-            self.holds.append(None)
-            if not self.closed:
-                return
-            self.drop()
-        raise self.closed_error()
+        """Put off the release beyond this call, until a ``drop``. Raises if this is closed."""
+        if not self.closed and (hold := self.__hold) is not None:
+            self.holds += (None,)
+            del hold  # it has kept another thread from releasing this meanwhile
+        else:
+            raise self.closed_error()
 
     def drop(self) -> None:
-        """End one ``hold``. The last to go releases."""
-        holds = self.holds
-        holds.pop()
-        if holds or not self._steps.pop("release", False):
+        """End one ``hold``."""
+        del self.holds[-1]
+        self.__release_if_free()
+
+    def __release_if_free(self) -> None:
+        if self.__hold is not None:
             return
-        _unreleased.pop(id(self), None)
-        parent, self._parent = self._parent, None
+        if (hold := self.__last_hold()) is not None:
+            _waiting[self.__key] = weakref.ref(hold, self.__release_after_call)
+            return
+        if self.holds:
+            return
+        try:
+            del _unreleased[self.__key]
+        except KeyError:  # another thread was first
+            return
+        parent, self.__parent = self.__parent, None
+        self.__must_release = False
         try:
             self.on_release()
         finally:
+            self.__owners = {}
             if parent is not None:
-                parent.drop()
-            self._owners = {}
+                del parent.holds[-1]
+                parent.__release_if_free()
+
+    def __release_after_call(self, _: object) -> None:
+        _waiting.pop(self.__key, None)
+        self.__log_failure(self.__release_if_free)
+
+    def __log_failure(self, step: Callable[[], None]) -> None:
+        try:
+            step()
+        except Exception as error:  # there is no caller to raise it to
+            # Only its text: a log record that kept the traceback would keep the parents too.
+            logger.warning("could not release a %s: %s", self.noun, repr(error))
+
+    def disown(self) -> None:
+        """In a forked child, close this and leave its native side to the parent process."""
+        self.closed = self.forked = True
+        self.__must_release = False
 
     def check_open(self) -> None:
         """Raise if this is closed."""
@@ -142,38 +198,22 @@ class Resource:
         self.close()
 
     def __del__(self) -> None:
-        if not self.closed:
+        if self.__must_release:
             self.close_unattended()
 
     def close_unattended(self) -> None:
         """Close for the garbage collector or at exit, logging a failure."""
-        try:
-            self.close()
-        except Exception as error:  # there is no caller to raise it to
-            # Only its text: a log record that kept the traceback would keep the parents too.
-            logger.warning("could not release a %s: %s", self.noun, repr(error))
+        self.__log_failure(self.close)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(f"a {self.noun} cannot be copied or pickled")
 
 
-class Hold:
-    """What ``Resource.held`` gives. A generator would cost four times as much."""
-
-    __slots__ = ("_resource",)
-
-    def __init__(self, resource: Resource) -> None:
-        self._resource = resource
-
-    def __enter__(self) -> None:
-        self._resource.hold()
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self._resource.drop()
-
-
 class SerialResource(Resource):
-    """A resource whose calls take turns. Its lock is free whenever it can be collected."""
+    """A resource whose calls take turns, in ``with self.call_lock, self.held():``.
+
+    Its lock is free whenever it can be collected.
+    """
 
     def __init__(self, parent: Resource | None = None) -> None:
         self.call_lock = threading.RLock()
@@ -181,14 +221,18 @@ class SerialResource(Resource):
 
     def close(self) -> None:
         """Wait for a call in progress, then free this and whatever it made."""
-        if not self.closed:  # a forked child may have inherited the lock while it was taken
+        if not self.closed:
             with self.call_lock:
                 super().close()
+        else:  # an interruption may have left it half done
+            super().close()
+
+    def disown(self) -> None:
+        super().disown()
+        self.call_lock = threading.RLock()  # a thread that is gone may have had it
 
     @contextmanager
     def exclusively(self) -> Iterator[None]:
-        """Keep other calls out, and this unreleased, for a block."""
-        self.check_open()
         with self.call_lock, self.held():
             yield
 
@@ -216,7 +260,7 @@ def _close_all(registry: _Registry) -> None:
         except BaseException as failure:  # the rest must still be freed
             failures.append(failure)
     if failures:
-        raise failures[0]
+        raise next(filter(interruption, failures), failures[0])
 
 
 @atexit.register
@@ -227,8 +271,7 @@ def _close_at_exit() -> None:
 
 def _disown_after_fork() -> None:
     for resource in unreleased():
-        resource.closed = resource.forked = True
-        resource._steps.clear()
+        resource.disown()
     _unreleased.clear()
 
 

@@ -9,6 +9,8 @@ import stat
 from pathlib import Path
 
 from fdhw.errors import ModelError
+from fdhw.files import check_descriptors
+from fdhw.interrupts import pass_on
 
 
 class Source:
@@ -27,7 +29,10 @@ class Source:
             self._name = os.fsdecode(source)
             self.path = _existing(self._name)
         elif isinstance(source, bytes | bytearray | memoryview | mmap.mmap):
-            view = memoryview(source)
+            try:
+                view = memoryview(source)
+            except ValueError:
+                raise ModelError(f"the model's {type(source).__name__} is closed") from None
             self.data = (
                 view.cast("B") if view.c_contiguous and view.nbytes else memoryview(bytes(view))
             )
@@ -57,6 +62,8 @@ class Source:
                         raise
                     return memoryview(file.read())  # some mounted stores cannot be mapped
         except OSError as error:
+            pass_on(error)
+            check_descriptors(error)
             raise ModelError(f"cannot read {self}: {error.strerror}") from error
 
     def __str__(self) -> str:
@@ -71,6 +78,7 @@ def _existing(name: str) -> Path:
     try:
         mode = os.stat(name).st_mode
     except (OSError, ValueError) as error:
+        pass_on(error)
         reason = getattr(error, "strerror", error)
         raise ModelError(f"cannot open the model {name[:500]!r}: {reason}") from None
     if not stat.S_ISREG(mode) and not stat.S_ISDIR(mode):

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from types import MethodType
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 from fdhw import catalog
-from fdhw.arrays import DeviceArray, Memory
+from fdhw.arrays import DeviceArray
 from fdhw.backends.arguments import Array, Inputs, Outputs
 from fdhw.backends.targets import Targets
 from fdhw.backends.timing import BenchmarkResult, Step, Timer
@@ -20,12 +19,14 @@ from fdhw.forms import hold_if_alike
 from fdhw.host import HostArray
 from fdhw.info import ModelInfo, TensorInfo
 from fdhw.options import check_keywords, flag, integer
-from fdhw.resources import SerialResource
+from fdhw.resources import Hold, SerialResource
 from fdhw.shapes import Shape
 from fdhw.sources import Source
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+Result = TypeVar("Result")
 
 
 class DeclaredTensors(NamedTuple):
@@ -104,7 +105,7 @@ class Backend(SerialResource, ABC):
 
     def synchronize(self) -> None:
         """Wait for everything that ``enqueue`` started."""
-        with self.exclusively():
+        with self.call_lock, self.held():
             self.on_synchronize()
 
     def benchmark(
@@ -119,8 +120,7 @@ class Backend(SerialResource, ABC):
         timer = Timer(integer("warmup", warmup), integer("repeats", repeats, 1))
         if flag("include_transfers", include_transfers):
             return timer.measure(lambda: self.infer(inputs))
-        with self.admitted(inputs) as arrays:
-            return self.on_benchmark(arrays, timer)
+        return self.with_admitted(inputs, lambda arrays: self.on_benchmark(arrays, timer))
 
     def clone(self, **options: Any) -> Self:
         """Return a backend for the same model that runs in parallel with this one.
@@ -129,7 +129,7 @@ class Backend(SerialResource, ABC):
         """
         options = {name: value for name, value in options.items() if value is not None}
         check_keywords(self.on_clone, options, f"cloning a {type(self).__name__}")
-        with self.exclusively():
+        with self.call_lock, self.held():
             return self.on_clone(**options)
 
     # Hooks.
@@ -200,10 +200,10 @@ class Backend(SerialResource, ABC):
 
     def declare(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
         """Replace ``inputs`` and ``outputs``, for a subclass that learns them as it runs."""
-        self._shapes: list[Shape] | None = None
-        self._inputs = Inputs(inputs, self._device, self._cast)
-        self._outputs = Outputs(outputs, self._device)
+        tensors = Inputs(inputs, self._device, self._cast), Outputs(outputs, self._device)
         self._no_targets: Sequence[None] = (None,) * len(outputs)
+        self._inputs, self._outputs = tensors
+        self._shapes: list[Shape] | None = None
 
     def blank_clone(self) -> Self:
         """Return an object of this class that shares this one's attributes, for ``on_clone``.
@@ -215,31 +215,25 @@ class Backend(SerialResource, ABC):
             if isinstance(value, MethodType) and value.__self__ is self:
                 value = MethodType(value.__func__, twin)
             is_cached = isinstance(getattr(type(self), name, None), cached_property)
-            if name != "closed" and not is_cached:
+            is_ownership = name == "closed" or name.startswith("_Resource__")
+            if not (is_cached or is_ownership):
                 object.__setattr__(twin, name, value)
         return twin
 
-    @contextmanager
-    def admitted(self, inputs: object) -> Iterator[list[Array]]:
-        """Give a call's inputs as ``on_infer`` would get them, and keep other calls out."""
-        held: list[Memory] = []
-        with self.exclusively():
+    def with_admitted(self, inputs: object, action: Callable[[list[Array]], Result]) -> Result:
+        """Call ``action`` with inputs as ``on_infer`` would get them, and keep other calls out."""
+        with self.call_lock, self.held():
+            held: list[Hold] = []
             try:
-                yield self._admit(inputs, held)
+                return action(self._admit(inputs, held))
             finally:
-                for memory in held:
-                    memory.drop()
+                del held[:]
 
     # The machinery. ``_call`` is the hot path, and is written for the interpreter's speed.
 
     def _call(self, run: Step, inputs: object, out: object, on_device: bool) -> dict[str, Any]:
-        if self.closed:  # a forked child may have inherited the lock while it was taken
-            raise self.closed_error()
-        held: list[Memory] = []
         with self.call_lock:
-            if self.closed:
-                raise self.closed_error()
-            self.holds.append(None)  # a signal handler may close the model under the call
+            held = [self.held()]  # a signal handler may close the model under the call
             try:
                 arrays = self._admit(inputs, held)
                 if out is None:
@@ -254,14 +248,9 @@ class Backend(SerialResource, ABC):
                         results = list(map(self._keep_on_device, results, targets.given))
                 return self._outputs.by_name(results)
             finally:
-                for memory in held:
-                    memory.drop()
-                if self.closed:
-                    self.drop()
-                else:
-                    self.holds.pop()
+                del held[:]  # or a traceback would keep them
 
-    def _admit(self, given: object, held: list[Memory]) -> list[Array]:
+    def _admit(self, given: object, held: list[Hold]) -> list[Array]:
         given = self.on_bind(given)
         tensors = self._inputs
         arrays = tensors.in_order(given)
@@ -269,12 +258,9 @@ class Backend(SerialResource, ABC):
         if arrays and hold_if_alike(arrays, tensors.forms, self._device, held):
             return arrays
         arrays = tensors.adopt(arrays)
-        for array in arrays:
-            if isinstance(array, DeviceArray):
-                array.memory.hold()
-                held.append(array.memory)
+        held += (array.memory.held() for array in arrays if isinstance(array, DeviceArray))
         if (shapes := [array.shape for array in arrays]) != self._shapes:
-            self._shapes = None
+            self._shapes = None  # stale until the backend is ready, however that ends
             tensors.expect(None)
             result_shapes = self.on_shapes(shapes)
             self._outputs.expect(result_shapes)

@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
-import logging
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
-from queue import Empty, SimpleQueue
 from typing import Any
+
+import numpy as np
 
 from fdhw.arrays import DeviceArray
 from fdhw.backends.arguments import Array
 from fdhw.backends.base import Backend
+from fdhw.backends.jobs import Job, JobQueue, Results
 from fdhw.backends.learning import is_flat, map_arrays, may_learn
 from fdhw.backends.registry import load
 from fdhw.errors import InputError
 from fdhw.host import HostArray
 from fdhw.info import DeviceInfo, TensorInfo
+from fdhw.interrupts import pass_on
 from fdhw.options import flag, integer
 from fdhw.resources import Resource
-
-logger = logging.getLogger("fdhw")
-
-Results = dict[str, HostArray]
 
 _MOST_PER_DEVICE = 256
 _LONGEST_QUEUE = 1 << 20
@@ -61,9 +60,9 @@ class Pool(Resource):
         if "device" in options:
             raise InputError("a pool has no option 'device'; list them all in devices=")
         self._isolated = bool(options.get("isolate"))
-        self._queue = _Queue(queue_size)
+        self._queue = JobQueue(queue_size)
         self._models: list[Backend] = []
-        self._threads: dict[threading.Thread, threading.Event] = {}
+        self._threads: dict[threading.Thread, threading.Lock] = {}
         with ExitStack() as undo:
             for choice in choices:
                 first = undo.enter_context(load(source, **choice, **options))
@@ -75,10 +74,11 @@ class Pool(Resource):
                     self._models.append(undo.enter_context(twin))
             undo.callback(self._queue.stop, len(self._models))
             for model in self._models:
-                name, done = f"fdhw-pool-{model.device}", threading.Event()
-                thread = threading.Thread(None, self._queue.work, name, [model, done], daemon=True)
+                name, busy = f"fdhw-pool-{model.device}", threading.Lock()
+                busy.acquire()
+                thread = threading.Thread(None, self._queue.work, name, [model, busy], daemon=True)
                 thread.start()
-                self._threads[thread] = done
+                self._threads[thread] = busy
             super().__init__()
             undo.pop_all()
         self._firsts = self._models[::per_device]
@@ -102,19 +102,23 @@ class Pool(Resource):
     def submit(self, inputs: object) -> Future[Results]:
         """Queue one ``infer``, waiting while the queue is full. Its errors go to its future."""
         self.check_open()
-        future: Future[Results] = Future()
+        job = Job(self._queue)
         try:
             arrays = self._snapshot(inputs)
         except Exception as error:
+            pass_on(error)
             self.check_open()
-            future.set_exception(error)
-            return future
-        # A callback runs on a worker, which must not wait for room that only it can make.
-        self._queue.put(future, arrays, wait=not self._on_worker())
-        if self.closed and future.cancel():  # it came after the workers' signal to stop
-            self._queue.wake_submitter()
+            job.set_exception(error)
+            return job
+        try:
+            # A callback runs on a worker, which must not wait for room that only it can make.
+            self._queue.put(job, arrays, wait=not self._on_worker())
+        except BaseException:
+            job.cancel()
+            raise
+        if self.closed and job.cancel():  # it came after the workers' signal to stop
             raise self.closed_error()
-        return future
+        return job
 
     def map(self, batches: Iterable[object]) -> Iterator[Results]:
         """Give each batch's results in order, reading only a bounded number of batches ahead.
@@ -166,12 +170,17 @@ class Pool(Resource):
             if not may_learn(model):
                 raise
             return map_arrays(model, inputs, self._keep)
-        kept = [self._keep(array) for array in tensors.adopt(values)]
+        arrays = tensors.adopt(values)
+        for array, info, label in zip(arrays, tensors.infos, tensors.labels, strict=True):
+            model.device.checked_size(
+                array.shape, array.dtype if info.dtype is None else info.dtype, label
+            )
+        kept = [self._keep(array) for array in arrays]
         return dict(zip(tensors.names, kept, strict=True)) if isinstance(inputs, Mapping) else kept
 
     def _keep(self, array: Array) -> Array:
         if not isinstance(array, DeviceArray):
-            return array.copy() if self._copy_inputs else array
+            return _copy(array) if self._copy_inputs else array
         for model in self._firsts:  # any worker may get it
             model.device.adopt(array, "an input of the pool")
         return array
@@ -190,6 +199,7 @@ class Pool(Resource):
                 try:
                     pending.append(self.submit(next(batches)))
                 except Exception as error:
+                    pass_on(error)
                     while pending:
                         yield oldest()
                     if isinstance(error, StopIteration):
@@ -201,18 +211,20 @@ class Pool(Resource):
 
     def _cancel(self) -> None:
         self._queue.cancel()
-        self._queue.stop(len(self._threads))
         if self._isolated and not self._on_worker():
-            for done in self._threads.values():
-                while not done.wait(0.02):  # again and again: a child may be just starting
+            self._queue.stop(len(self._threads))
+            for busy in self._threads.values():
+                while busy.locked():  # again and again: a child may be just starting
                     for model in self._queue.busy.copy():
                         model.interrupt()  # type: ignore[attr-defined]
+                    time.sleep(0.02)
 
     def _join(self) -> None:
+        self._queue.stop(len(self._threads))
         if not self._on_worker():
-            for thread, done in self._threads.items():
-                done.wait()  # after an interrupted join(), Python takes a thread for finished
-                thread.join()
+            for thread, busy in self._threads.items():
+                with busy:  # after an interrupted join(), Python takes a thread for finished
+                    thread.join()
 
     def _on_worker(self) -> bool:
         return threading.current_thread() in self._threads
@@ -226,71 +238,12 @@ class Pool(Resource):
         super().close_unattended()
 
 
-class _Queue:
-    """What the workers share. It does not refer to the pool, so that a dropped pool closes.
-
-    ``SimpleQueue`` is the one queue that a finalizer, a signal handler and Ctrl-C cannot corrupt.
-    """
-
-    def __init__(self, size: int) -> None:
-        self.failures: deque[Exception] = deque()
-        self.busy: set[Backend] = set()
-        self._jobs: SimpleQueue[tuple[Future[Results], object, bool] | None] = SimpleQueue()
-        self._room: SimpleQueue[None] = SimpleQueue()
-        for _ in range(size):
-            self._room.put(None)
-
-    def put(self, future: Future[Results], inputs: object, *, wait: bool) -> None:
-        if wait:
-            self._room.get()
-        self._jobs.put((future, inputs, wait))
-
-    def wake_submitter(self) -> None:
-        self._room.put(None)
-
-    def stop(self, workers: int) -> None:
-        for _ in range(workers):
-            self._jobs.put(None)
-
-    def cancel(self) -> None:
-        """Cancel every waiting job. This also takes back ``stop``."""
-        with suppress(Empty):
-            while True:
-                if job := self._jobs.get_nowait():
-                    job[0].cancel()
-                    self._begin(job[0], job[2])
-
-    def work(self, model: Backend, done: threading.Event) -> None:
-        while job := self._jobs.get():
-            future, inputs, has_room = job
-            if self._begin(future, has_room):
-                try:
-                    self._run(model, future, inputs)
-                except BaseException:  # from a callback; the other jobs still need a worker
-                    logger.exception("a pool's future could not be completed")
-            del job, future, inputs  # an idle worker keeps no array alive
-        try:
-            model.close()
-        except Exception as error:
-            self.failures.append(error)
-        finally:
-            done.set()
-
-    def _begin(self, future: Future[Results], has_room: bool) -> bool:
-        if has_room:
-            self._room.put(None)
-        return future.set_running_or_notify_cancel()
-
-    def _run(self, model: Backend, future: Future[Results], inputs: object) -> None:
-        self.busy.add(model)
-        try:
-            results = model.infer(inputs)
-        except BaseException as error:
-            self.busy.discard(model)
-            future.set_exception(error)
-        else:
-            self.busy.discard(model)
-            future.set_result(results)
+def _copy(array: HostArray) -> HostArray:
+    if 0 not in array.strides or not array.size:
+        return array.copy()
+    # A broadcast may stand for more than memory holds, and the model has yet to refuse it.
+    distinct = array[tuple(slice(None if stride else 1) for stride in array.strides)]
+    return np.broadcast_to(distinct.copy(), array.shape)
 
 
 def _device_options(devices: object) -> list[dict[str, Any]]:

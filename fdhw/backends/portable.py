@@ -6,9 +6,10 @@ import io
 import pickle
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from fdhw.errors import Error, InputError
+from fdhw.interrupts import pass_on
 from fdhw.sources import Source
 
 
@@ -31,6 +32,7 @@ def dumps(value: object, what: str, refer: Callable[[object], object] | None = N
     except (Error, MemoryError):
         raise
     except Exception as error:  # an object's own __reduce__ can raise anything
+        pass_on(error)
         raise InputError(f"{what} cannot be sent to another process: {error}") from error
     return stream.getvalue()
 
@@ -45,13 +47,28 @@ def loads(data: bytes, resolve: Callable[[Any], object]) -> Any:
     return Unpickler(io.BytesIO(data)).load()
 
 
-def pack_source(source: Source) -> bytes:
-    """Pickle something that ``fdhw.load`` takes for ``source``, whatever the working folder."""
-    if source.path is not None:
-        return dumps(str(source.path.absolute()), "the path")
-    if source.data is not None:
-        return dumps(bytes(source.data), "the model")
-    return dumps(_saved_by_torch(source.object) or source.object, str(source))
+class PackedSource(NamedTuple):
+    """A model's own bytes, or the pickle of something else that ``fdhw.load`` takes."""
+
+    data: bytes
+    is_pickle: bool
+
+    @classmethod
+    def of(cls, source: Source) -> PackedSource:
+        """Pack ``source``, so that it means the same in any working folder."""
+        if source.path is not None:
+            return cls(dumps(str(source.path), "the path"), True)
+        if source.data is not None:
+            whole = source.data.obj  # bytes cannot change, so they need no copy
+            is_all = type(whole) is bytes and len(whole) == len(source.data)
+            return cls(bytes(whole if is_all else source.data), False)
+        if saved := _saved_by_torch(source.object):
+            return cls(saved, False)
+        return cls(dumps(source.object, str(source)), True)
+
+    def unpack(self) -> object:
+        """Return what to pass to ``fdhw.load``."""
+        return pickle.loads(self.data) if self.is_pickle else self.data
 
 
 def pack_options(options: Mapping[str, Any]) -> dict[str, bytes]:

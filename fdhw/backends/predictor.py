@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import pickle
 import threading
 import weakref
 from collections.abc import Mapping
@@ -41,13 +40,13 @@ class Predictor:
             source = source.path
         # A path need exist only on the workers: where it is here, or under their working folder.
         self._paths: list[str] = []
-        self._packed_source = b""
+        self._packed_source: portable.PackedSource | None = None
         if isinstance(source, str | os.PathLike):
             name = os.fsdecode(source)
             self._paths = [str(Path(name).absolute())] * os.path.exists(name) + [name]
             self._title = name
         else:
-            self._packed_source = portable.pack_source(Source(source))
+            self._packed_source = portable.PackedSource.of(Source(source))
             self._title = str(Source(source))
         self._options = portable.pack_options(options)
         self._token = os.urandom(16).hex()
@@ -105,8 +104,8 @@ class Predictor:
         options = portable.unpack_options(self._options)
         if callable(options.get("device")):
             options["device"] = options["device"]()
-        if not self._paths:
-            return load(pickle.loads(self._packed_source), **options)
+        if self._packed_source is not None:
+            return load(self._packed_source.unpack(), **options)
         return load(next(filter(os.path.exists, self._paths), self._paths[0]), **options)
 
 

@@ -9,6 +9,7 @@ from fdhw import catalog
 from fdhw.backends.base import Backend
 from fdhw.errors import InputError, ModelError
 from fdhw.info import ModelInfo
+from fdhw.interrupts import pass_on
 from fdhw.options import check_keywords, flag
 from fdhw.sources import Source
 
@@ -66,6 +67,7 @@ def backend_for(source: Source) -> type[Backend]:
             if (backend := backend_named(name)).recognizes(source):
                 return backend
         except Exception as error:  # one broken package must not hide the others
+            pass_on(error)
             logger.warning("the backend %r could not be asked about %s: %s", name, source, error)
     head = source.head()
     if source.path is None and source.data is None:

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from fdhw.arrays import DeviceArray, Memory
+from fdhw.arrays import DeviceArray
 from fdhw.backends.arguments import Array, Outputs
 from fdhw.errors import InputError
 from fdhw.forms import hold_if_alike, overlaps
+from fdhw.resources import Hold
 
 
 class Targets:
@@ -30,7 +31,7 @@ class Targets:
         out: object,
         inputs: Sequence[Array],
         on_device: bool,
-        held: list[Memory],
+        held: list[Hold],
     ) -> None:
         """Check ``out``. A backend is kept from writing over any of ``inputs``."""
         self._outputs, self._on_device = outputs, on_device
@@ -72,7 +73,7 @@ class Targets:
                 np.copyto(target, result)
         return filled
 
-    def _adopt(self, held: list[Memory]) -> None:
+    def _adopt(self, held: list[Hold]) -> None:
         outputs = self._outputs
         self._arrays, self.direct = self.given.copy(), self.given.copy()
         for place, value in enumerate(self.given):
@@ -80,8 +81,7 @@ class Targets:
                 continue
             array = self._arrays[place] = self.direct[place] = outputs.adopt(place, value)
             if isinstance(array, DeviceArray):
-                array.memory.hold()
-                held.append(array.memory)
+                held.append(array.memory.held())
             elif self._on_device and not (
                 isinstance(value, DeviceArray) and outputs.device.kind == "cpu"
             ):

@@ -78,7 +78,7 @@ def test_a_parent_does_not_accumulate_dropped_children():
     with Node([], "parent") as parent:
         for name in range(10):
             Node([], name, parent)
-        assert not parent._dependents
+        assert not parent._Resource__dependents and not parent.holds
 
 
 def test_racing_users_and_closers_release_once_and_never_early():

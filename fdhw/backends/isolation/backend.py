@@ -41,7 +41,7 @@ def load_isolated(source: Source, timeout: object, options: dict[str, Any]) -> I
         )
     device = options.get("device")
     supervisor = device._supervisor if isinstance(device, IsolatedDevice) else Supervisor()
-    return IsolatedBackend(supervisor, portable.pack_source(source), options, seconds)
+    return IsolatedBackend(supervisor, portable.PackedSource.of(source), options, seconds)
 
 
 class IsolatedBackend(Backend):
@@ -52,7 +52,7 @@ class IsolatedBackend(Backend):
     def __init__(
         self,
         supervisor: Supervisor,
-        source: bytes | IsolatedBackend,
+        source: portable.PackedSource | IsolatedBackend,
         options: dict[str, Any],
         timeout: float | None,
     ) -> None:
@@ -61,7 +61,7 @@ class IsolatedBackend(Backend):
         self._timeout = timeout
         chosen = options.get("device")
         with ExitStack() as leases, ExitStack() as undo:
-            devices = [] if isinstance(source, bytes) else [source.device]
+            devices = [source.device] if isinstance(source, IsolatedBackend) else []
             if isinstance(chosen, Device):
                 devices = [leases.enter_context(chosen.acquire(chosen))]
             self._origin, facts = self._create(source, options)
@@ -182,7 +182,7 @@ class IsolatedBackend(Backend):
             raise AttributeError(f"an isolated {title} has no attribute {name!r}")
         if is_method:
             return partial(self._invoke, name)
-        with self.exclusively(), self._supervisor.call(self._timeout) as call:
+        with self.call_lock, self.held(), self._supervisor.call(self._timeout) as call:
             return self._unpack(call, call.ask("get", self._origin.key, name))
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -198,7 +198,7 @@ class IsolatedBackend(Backend):
         return super().__repr__().replace(type(self).__name__, f"isolated {title}", 1)
 
     def _create(
-        self, source: bytes | IsolatedBackend, options: dict[str, Any]
+        self, source: portable.PackedSource | IsolatedBackend, options: dict[str, Any]
     ) -> tuple[Origin, ModelFacts]:
         options, needs, device_key = dict(options), [], None
         device = options.get("device")
@@ -284,7 +284,7 @@ class IsolatedBackend(Backend):
         return answers
 
     def _invoke(self, name: str, /, *positional: object, **keywords: object) -> Any:
-        with self.exclusively(), self._supervisor.call(self._timeout) as call:
+        with self.call_lock, self.held(), self._supervisor.call(self._timeout) as call:
 
             def refer(item: object) -> object:
                 if not isinstance(item, DeviceArray):

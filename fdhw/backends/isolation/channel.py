@@ -7,32 +7,34 @@ import math
 import mmap
 import os
 import pickle
+import select
 import socket
 import struct
 import time
-from contextlib import suppress
+from contextlib import ExitStack
 from functools import cache
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from fdhw.backends.isolation.repeating import LastCall
 from fdhw.dtypes import as_dtype
 from fdhw.errors import OutOfMemoryError
+from fdhw.files import check_descriptors
 from fdhw.host import HostArray
+from fdhw.interrupts import pass_on
 from fdhw.shapes import Shape
 
 # Where an array is: the child's number for a block of device memory (or None for the shared
 # memory), the offset there, the shape and the dtype's name.
 Place = tuple[int | None, int, Shape, str]
 
-_LENGTH = struct.Struct("Q")
-_NOTHING = _LENGTH.pack(0)  # the message None
+_HEADER = struct.Struct("QQ")  # the request's tag, and the message's length: 0 for None
 _PROGRESS = struct.Struct("d")  # at the start of the shared memory
 _ALIGNMENT = 256
 _SHORT = 448  # bytes: most messages, and the most that Python allocates quickly
 _SMALL = 1 << 16
-_LONGEST_WAIT = 86400.0  # a socket's timeout has a limit, and a caller's has none
+_LONGEST_WAIT = 86400.0  # poll's timeout has a limit, and a caller's has none
 
 dtype_named = cache(as_dtype)
 
@@ -43,30 +45,41 @@ def name_of(dtype: np.dtype[Any]) -> str:
     return as_dtype(dtype).name
 
 
+class Overdue(Exception):
+    """No reply came in time."""
+
+
 class Channel:
     """One end of a channel. The two ends take turns, so its memory needs no lock.
 
     The memory is a file with no name, which the kernel frees with the last process that has it.
     """
 
-    def __init__(self, link: socket.socket, memory: int) -> None:
+    def __init__(self, link: socket.socket, memory: BinaryIO) -> None:
         self.link = link
-        self.memory = memory
         self.used = _ALIGNMENT
+        self.is_idle = True  # whether every request has had its reply
         self.last_call: LastCall | None = None  # if the next may repeat it
-        self._map = mmap.mmap(memory, 0)
-        self._limit_waits(None)  # whatever the program's default is
+        self._memory = memory
+        self._tag = 0
+        self._limit: float | None = None
+        self._remap()
+        link.settimeout(None)  # whatever the program's default is
 
     @classmethod
     def offer(cls, control: socket.socket) -> Channel:
         """Make a channel, and send its other end to the process that listens to ``control``."""
-        near, far = socket.socketpair()
-        with far, near, open(_nameless_file(), "rb", buffering=0) as memory:
+        with ExitStack() as undo:
+            near, far = map(undo.enter_context, socket.socketpair())
+            memory = undo.enter_context(open(_nameless_file(), "rb", buffering=0))
             _grow(memory.fileno(), _SMALL)
+            channel = cls(near, memory)
             descriptors = struct.pack("2i", far.fileno(), memory.fileno())
             rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptors)
             control.sendmsg([b"+"], [rights], socket.MSG_NOSIGNAL)
-            return cls(near.dup(), os.dup(memory.fileno()))
+            undo.pop_all()
+        far.close()
+        return channel
 
     @classmethod
     def accept(cls, control: socket.socket) -> Channel | None:
@@ -77,38 +90,46 @@ class Channel:
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
         link, memory = descriptors
-        return cls(socket.socket(fileno=link), memory)
+        return cls(socket.socket(fileno=link), open(memory, "rb", buffering=0))
 
-    def send(self, message: object, limit: float | None = None) -> None:
-        """Send ``message``, or raise ``TimeoutError`` after ``limit`` seconds."""
-        if limit != self._limit:
-            self._limit_waits(limit)
+    def ask(self, message: object, limit: float | None) -> Any:
+        """Return the reply, or raise ``Overdue`` after ``limit`` seconds with no progress."""
+        self.is_idle = False
+        self._tag = tag = self._tag + 1
+        self._limit, self._start = limit, time.monotonic()
+        self.reply(message)
+        reply = self.receive()
+        if self._tag != tag:
+            raise ConnectionResetError("the other process answered another request")
+        self.is_idle = True
+        return reply
+
+    def reply(self, message: object) -> None:
+        """Send ``message`` with the tag of the last request."""
         if message is None:
-            self.link.sendall(_NOTHING, socket.MSG_NOSIGNAL)
+            self._send(_HEADER.pack(self._tag, 0))
             return
         self.last_call = None
-        data = pickle.dumps((self.used, message), pickle.HIGHEST_PROTOCOL)
-        self.link.sendall(_LENGTH.pack(len(data)) + data, socket.MSG_NOSIGNAL)
+        pieces = _Pieces()
+        pickle.dump((self.used, message), pieces, pickle.HIGHEST_PROTOCOL)
+        self._send(_HEADER.pack(self._tag, sum(map(len, pieces))) + pieces[0])
+        for piece in pieces[1:]:
+            self._send(piece)
 
     def receive(self) -> Any:
-        """Return the next message. It has as long as the last ``send`` had, from any progress."""
-        start = time.monotonic()
-        try:
-            first = self.link.recv(_SHORT)
-        except TimeoutError:
-            first = self._wait_for_progress(start)
-        if first == _NOTHING:
+        """Return the next message."""
+        data: bytes | bytearray = self._receive(_SHORT)
+        while len(data) < _HEADER.size:
+            data += self._receive(_SHORT)
+        self._tag, size = _HEADER.unpack_from(data)
+        if not size:
             return None
         self.last_call = None
-        data: bytes | bytearray = first
-        while len(data) < _LENGTH.size or len(data) < _LENGTH.size + _LENGTH.unpack_from(data)[0]:
-            more = self.link.recv(_SMALL) if data else b""
-            if not more:
-                raise ConnectionResetError("the other process has hung up")
-            if data is first:
-                data = bytearray(first)
-            data += more
-        self.used, message = pickle.loads(memoryview(data)[_LENGTH.size :])
+        if len(data) < _HEADER.size + size:
+            data = bytearray(data)
+            while len(data) < _HEADER.size + size:
+                data += self._receive(_SMALL)
+        self.used, message = pickle.loads(memoryview(data)[_HEADER.size :])
         return message
 
     def report_progress(self) -> None:
@@ -124,8 +145,8 @@ class Channel:
         start = self.used
         end = start + math.prod(shape) * dtype.itemsize
         if end > len(self._map):
-            if end > os.fstat(self.memory).st_size:
-                _grow(self.memory, max(end, len(self._map) * 3 // 2))
+            if end > os.fstat(self._memory.fileno()).st_size:
+                _grow(self._memory.fileno(), max(end, len(self._map) * 3 // 2))
             self._remap()
         self.used = end + -end % _ALIGNMENT
         return None, start, shape, name_of(dtype)
@@ -145,29 +166,52 @@ class Channel:
     def close(self) -> None:
         """Let go of this end."""
         self.link.close()
-        os.close(self.memory)
+        self._memory.close()
         self.last_call = None
         del self._map  # unmapped with its last view
 
     def _remap(self) -> None:
-        self._map = mmap.mmap(self.memory, 0)
-
-    def _limit_waits(self, limit: float | None) -> None:
-        self._limit = limit
-        self.link.settimeout(None if limit is None else min(limit, _LONGEST_WAIT))
-
-    def _wait_for_progress(self, start: float) -> bytes:
-        limit = self._limit or 0.0
         try:
-            while True:
-                left = max(start, *_PROGRESS.unpack_from(self._map)) + limit - time.monotonic()
-                if left <= 0:
-                    raise TimeoutError
-                self._limit_waits(left)
-                with suppress(TimeoutError):
-                    return self.link.recv(_SHORT)
-        finally:
-            self._limit_waits(limit)
+            self._map = mmap.mmap(self._memory.fileno(), 0)
+        except OSError as error:
+            check_descriptors(error)  # a map keeps one of its own
+            raise
+
+    def _send(self, data: bytes) -> None:
+        if self._limit is None:
+            self.link.sendall(data, socket.MSG_NOSIGNAL)
+            return
+        left = memoryview(data)
+        while left:
+            try:
+                left = left[self.link.send(left, socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT) :]
+            except BlockingIOError:
+                self._wait_until(select.POLLOUT, self._limit)
+
+    def _receive(self, size: int) -> bytes:
+        if self._limit is not None:
+            self._wait_until(select.POLLIN, self._limit)
+        if data := self.link.recv(size):
+            return data
+        raise ConnectionResetError("the other process has hung up")
+
+    def _wait_until(self, event: int, limit: float) -> None:
+        # A socket's own timeout raises TimeoutError, and so may the caller's alarm.
+        poller = select.poll()
+        poller.register(self.link, event)
+        while True:
+            left = max(self._start, *_PROGRESS.unpack_from(self._map)) + limit - time.monotonic()
+            if poller.poll(1000 * min(max(left, 0), _LONGEST_WAIT)):
+                return
+            if left <= 0:
+                raise Overdue
+
+
+class _Pieces(list[bytes]):
+    """A file for pickle, which hands it large bytes uncopied."""
+
+    def write(self, data: bytes) -> None:
+        self.append(data)
 
 
 def _nameless_file() -> int:
@@ -186,5 +230,6 @@ def _grow(memory: int, size: int) -> None:
             raise OSError(errno.ENOMEM, "more than the machine has")
         os.posix_fallocate(memory, 0, size)  # a lack of room shows here, and not as SIGBUS later
     except OSError as error:
+        pass_on(error)
         detail = f"no room for {size:,} bytes of shared memory ({error.strerror})"
         raise OutOfMemoryError("posix_fallocate", detail=detail) from None

@@ -11,14 +11,15 @@ import subprocess
 import sys
 import threading
 from collections import deque
-from collections.abc import Mapping
-from concurrent.futures import Future
-from contextlib import suppress
+from collections.abc import Callable, Mapping
+from queue import SimpleQueue
 from typing import IO, Any
 
-from fdhw.backends.isolation.channel import Channel
+from fdhw.backends.isolation.channel import Channel, Overdue
 from fdhw.backends.isolation.reports import logger, relay_output, unpack_error
 from fdhw.errors import CrashError, UnavailableError
+from fdhw.files import check_descriptors
+from fdhw.interrupts import interruption, pass_on, suppress
 from fdhw.resources import Resource
 
 # Seconds allowed, beyond any timeout, for a child to start and import, or to free and exit.
@@ -44,15 +45,24 @@ class Child(Resource):
         settings = json.dumps({"parent": os.getpid(), "levels": levels})
         # -u unbuffers C's stdout too, or a crash would lose the vendor's last words.
         command = [sys.executable, "-u", "-c", _BOOTSTRAP, settings, *path]
-        self._control, far = socket.socketpair()
+        try:
+            self._control, far = socket.socketpair()
+        except OSError as error:
+            check_descriptors(error)
+            raise
         self._control.settimeout(None)
-        started: Future[subprocess.Popen[bytes]] = Future()
+        started: SimpleQueue[subprocess.Popen[bytes] | Exception] = SimpleQueue()
         self._keeper = _start_thread(_keep, started, command, far, folder, environment)
         try:
-            self._process = started.result()
+            process = started.get()
+            if isinstance(process, Exception):
+                if isinstance(process, OSError):
+                    check_descriptors(process)
+                raise UnavailableError(f"cannot start {command[0]!r}: {process}")
         except BaseException:
             self._control.close()  # a child that did start exits on seeing this
             raise
+        self._process = process
         output: IO[bytes] | None = self._process.stdout
         self._relay = _start_thread(relay_output, output, self._last_lines)
         super().__init__()
@@ -71,15 +81,22 @@ class Child(Resource):
                 channel = Channel.offer(self._control)
             except ConnectionError:
                 raise self._crash() from None
+            except OSError as error:
+                check_descriptors(error)
+                raise
             self._channels.append(channel)
         channel.clear()
         return channel
 
-    def return_channel(self, channel: Channel) -> None:
-        """Undo ``take_channel``."""
-        self._idle.append(channel)
+    def return_channel(self, channel: Channel, error: BaseException | None) -> None:
+        """Undo ``take_channel``, at the end of a call that may have raised ``error``."""
+        if channel.is_idle and not (error and interruption(error)):
+            self._idle.append(channel)
+        elif not self.closed:  # nothing else stops native code, or undoes half a call
+            self.kill("was killed because a call was interrupted")
+            self._crash()
 
-    def ask(self, channel: Channel, limit: float | None, request: tuple[Any, ...]) -> Any:
+    def ask(self, channel: Channel, limit: float | None, request: tuple[object, ...]) -> Any:
         """Run a method of ``server.Responder``, given with its arguments, and return its result.
 
         No request repeats the channel's last, and gives ``None`` if the reply is as it was.
@@ -90,17 +107,13 @@ class Child(Resource):
                 while True:
                     dropped.append(self.dropped.popleft())
         try:
-            channel.send((dropped, request) if request else None, limit)
-            reply = channel.receive()
-        except TimeoutError:
+            reply = channel.ask((dropped, request) if request else None, limit)
+        except Overdue:
             self.kill(f"hung, and was killed after the timeout of {limit:g} s")
             raise self._crash() from None
-        except ConnectionError:
+        except ConnectionError as error:
+            pass_on(error)
             raise self._crash() from None
-        except BaseException:  # Ctrl-C: nothing else stops a native call
-            self.kill("was killed because a call was interrupted")
-            self._crash()
-            raise
         if reply is None:
             return None
         succeeded, value = reply
@@ -152,7 +165,7 @@ class Child(Resource):
 
 
 def _keep(
-    started: Future[subprocess.Popen[bytes]],
+    started: SimpleQueue[subprocess.Popen[bytes] | Exception],
     command: list[str],
     control: socket.socket,
     folder: str | None,
@@ -175,16 +188,16 @@ def _keep(
                 start_new_session=True,  # Ctrl-C at a terminal is for the parent to act on
             )
     except Exception as error:
-        started.set_exception(UnavailableError(f"cannot start {command[0]!r}: {error}"))
+        started.put(error)
         return
-    started.set_result(process)
+    started.put(process)
     with suppress(OSError):  # a program that ignores SIGCHLD has no child to wait for
         os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
         os.killpg(process.pid, signal.SIGKILL)  # whatever it started; the id is not yet free
     process.wait()
 
 
-def _start_thread(target: Any, *arguments: object) -> threading.Thread:
+def _start_thread(target: Callable[..., None], *arguments: object) -> threading.Thread:
     thread = threading.Thread(target=target, args=arguments, name="fdhw-isolation", daemon=True)
     thread.start()
     return thread

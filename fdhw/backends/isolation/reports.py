@@ -11,6 +11,7 @@ from collections import deque
 from contextlib import suppress
 from typing import IO
 
+from fdhw import interrupts
 from fdhw.backends import portable
 from fdhw.errors import Error
 
@@ -75,7 +76,7 @@ def unpack_error(packed: PackedError) -> Exception:
     forms, trace = packed
     error = Exception(trace)
     for form in forms:
-        with suppress(Exception):
+        with interrupts.suppress(Exception):
             error = pickle.loads(form)
             break
     error.__cause__ = ChildTraceback(f"\n{trace}")

@@ -8,7 +8,6 @@ import json
 import logging
 import math
 import os
-import pickle
 import signal
 import socket
 import sys
@@ -76,7 +75,7 @@ class Responder:
         _import_watch.channel = self._channel
         try:
             while True:
-                self._channel.send(self._answer(self._channel.receive()))
+                self._channel.reply(self._answer(self._channel.receive()))
         except ConnectionError:
             return
         except SystemExit as request:  # on a thread it would end that thread alone
@@ -86,10 +85,10 @@ class Responder:
             os._exit(1)
 
     def load(
-        self, key: int, source: bytes, options: dict[str, bytes], device: int | None
+        self, key: int, source: portable.PackedSource, options: dict[str, bytes], device: int | None
     ) -> ModelFacts:
         try:
-            model, given = pickle.loads(source), self._options(options, device)
+            model, given = source.unpack(), self._options(options, device)
         except (ImportError, AttributeError) as error:
             raise UnavailableError(f"the isolated process cannot import this: {error}") from error
         return self._keep_model(key, registry.load(model, **given))
@@ -121,7 +120,7 @@ class Responder:
             arrays.append(self._array(place))
             return arrays[-1]
 
-        with model.exclusively():
+        with model.call_lock, model.held():
             bound = model.on_bind(portable.loads(call, receive))
             flat = model.declared_tensors.inputs.in_order(bound)
         numbers = {id(array): number for number, array in enumerate(arrays)}
@@ -156,8 +155,7 @@ class Responder:
         """Time the model as ``Backend.benchmark`` does, giving each run the whole timeout."""
         model: Backend = self._objects[key]
         timer = Timer(warmup, repeats, self._channel.report_progress)
-        with model.admitted(self._arrays(inputs)) as arrays:
-            result = model.on_benchmark(arrays, timer)
+        result = model.with_admitted(self._arrays(inputs), lambda x: model.on_benchmark(x, timer))
         return self._changed_declaration(key), result
 
     def synchronize(self, key: int) -> None:
@@ -257,8 +255,7 @@ class Responder:
         """Add to ``out`` room for large results of a foretold shape, to be written in place."""
         if may_learn(model):
             return out
-        with model.admitted(inputs):
-            outputs = model.declared_tensors.outputs
+        outputs = model.with_admitted(inputs, lambda _: model.declared_tensors.outputs)
         places = dict(out)
         for name, (dtype, shape) in zip(outputs.names, outputs.forms, strict=True):
             if shape is None or dtype is None or -1 in shape or name in out:

@@ -29,15 +29,12 @@ class Origin:
 class Call:
     """The use of one channel, for the time of a ``with`` block."""
 
-    __slots__ = ("channel", "child", "limit")
+    __slots__ = ("_hold", "channel", "child", "limit")
 
     def __init__(self, child: Child, limit: float | None) -> None:
-        child.hold()
-        try:
+        with child.held():
             self.channel = child.take_channel()
-        except BaseException:
-            child.drop()
-            raise
+            self._hold = child.held()
         self.child = child
         self.limit = limit
 
@@ -48,9 +45,11 @@ class Call:
     def __enter__(self) -> Call:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.child.return_channel(self.channel)
-        self.child.drop()
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        try:
+            self.child.return_channel(self.channel, error)
+        finally:
+            del self._hold
 
 
 class Supervisor:
