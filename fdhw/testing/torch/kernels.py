@@ -36,13 +36,13 @@ def in_isolation(function: Callable[..., Any], *arguments: Any) -> Any:
 
     A kernel runs inside whichever call waits for it, whose settings are not its own.
     """
-    tracing = torch._C._get_tracing_state()
-    try:
-        torch._C._set_tracing_state(None)
-        with torch._C._ForceDispatchKeyGuard(*_PLAIN_KEYS), torch._C.DisableTorchFunction():
+    with torch._C._ForceDispatchKeyGuard(*_PLAIN_KEYS), torch._C.DisableTorchFunction():
+        tracing = torch._C._get_tracing_state()
+        try:
+            torch._C._set_tracing_state(None)
             return function(*arguments)
-    finally:
-        torch._C._set_tracing_state(tracing)
+        finally:
+            torch._C._set_tracing_state(tracing)
 
 
 def _located(operator: str) -> str:
