@@ -1,8 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-NATIVE := $(wildcard drivers/*.* stubs/*/*.*)
-BENCHMARKS := import_time sophgo_overhead paddle_mobile_overhead poros_latency isolation pool soak
+NATIVE := $(wildcard drivers/*.* drivers/*/*.* stubs/*/*.*)
+BENCHMARKS := import_time conversions sophgo_overhead paddle_mobile_overhead poros_latency isolation pool soak
 
 .PHONY: demo test lint bench gpu simulator clean
 

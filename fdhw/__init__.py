@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from fdhw.backends.sophgo import SophgoBackend
     from fdhw.backends.tensorrt import TensorRTBackend
     from fdhw.backends.timing import BenchmarkResult
+    from fdhw.preprocess import Placement, Preprocess
     from fdhw.ranges import ShapeFit, ShapeRange
 
 __version__ = "0.1.0"
@@ -55,9 +56,11 @@ __all__ = [
     "NetworkInfo",
     "OutOfMemoryError",
     "PaddleMobileBackend",
+    "Placement",
     "Pool",
     "PorosBackend",
     "Predictor",
+    "Preprocess",
     "Quantization",
     "ShapeFit",
     "ShapeRange",
@@ -80,8 +83,10 @@ _LAZY_PACKAGES = ("cuda", "paddle_mobile", "sophgo", "testing")
 _LAZY_NAMES = {
     "Backend": "fdhw.backends.base",
     "BenchmarkResult": "fdhw.backends.timing",
+    "Placement": "fdhw.preprocess",
     "Pool": "fdhw.backends.pool",
     "Predictor": "fdhw.backends.predictor",
+    "Preprocess": "fdhw.preprocess",
     "ShapeFit": "fdhw.ranges",
     "ShapeRange": "fdhw.ranges",
     "inspect": "fdhw.backends.registry",

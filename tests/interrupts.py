@@ -8,10 +8,10 @@ import pytest
 KINDS = pytest.mark.parametrize("kind", [KeyboardInterrupt, TimeoutError])
 
 # Python ignores whatever a finalizer raises.
-_FINALIZERS = {"__del__", "__release_after_call", "_forget"}
+_FINALIZERS = {"__del__", "__release_after_call"}
 
 
-def interrupt(action, kind, seen):
+def interrupt(action, kind, seen, chosen):
     """Raise ``kind`` at the first point of ``action`` that is not in ``seen``, and return where.
 
     The points are where the interpreter runs signal handlers in fdhw's code: as a function starts,
@@ -35,6 +35,8 @@ def interrupt(action, kind, seen):
         point = tuple((each.f_code, each.f_lasti) for each in frames)
         if point not in seen and not is_out_of_reach(frame):
             seen.add(point)
+            if len(seen) - 1 not in range(len(seen))[chosen]:
+                return
             where.append(f"{module}:{frame.f_lineno} ({event} in {frame.f_code.co_name})")
             raise error
 
@@ -58,15 +60,15 @@ def interrupt(action, kind, seen):
     return where[0]
 
 
-def sweep(action, kind, check, *, prepare=lambda: None):
+def sweep(action, kind, check, *, prepare=lambda: None, chosen=slice(None)):
     """Interrupt ``action`` once at each of its points, between ``prepare`` and ``check``.
 
-    The exception must come out unchanged. Returns how many points there were.
+    The exception must come out unchanged. ``chosen`` thins the points out. Returns their number.
     """
     seen = set()
     for count in itertools.count():
         prepare()
-        where = interrupt(action, kind, seen)
+        where = interrupt(action, kind, seen, chosen)
         try:
             check()
         except BaseException as error:

@@ -187,7 +187,7 @@ def _keep(
                 env=environment,
                 start_new_session=True,  # Ctrl-C at a terminal is for the parent to act on
             )
-    except Exception as error:
+    except Exception as error:  # this thread has no caller
         started.put(error)
         return
     started.put(process)
