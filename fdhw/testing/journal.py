@@ -99,7 +99,7 @@ class Journal:
 
 
 def _listed(texts: Iterable[str], indent: str) -> Iterator[str]:
-    counts = list(Counter(texts).items())
+    counts = list(Counter(iter(texts)).items())
     for text, count in counts[:_MOST_LINES]:
         text = _plain(text).replace("\n", f"\n{indent}  ")
         yield f"{indent}{text}{f' ({count} times)' if count > 1 else ''}"
