@@ -76,13 +76,13 @@ class _Machine:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
 
-    def _python_call(self, function: str, **arguments: object) -> AbstractContextManager[int]:
+    def call(self, function: str, **arguments: object) -> AbstractContextManager[int]:
         return nullcontext(0)
 
-    def _count_build(self) -> None:
+    def count_build(self) -> None:
         pass
 
-    def _current_device(self) -> int:
+    def current_device(self) -> int:
         return 0
 
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from fdhw.testing.subject import Subject
     from fdhw.testing.sweep import Fault, fault_sweep
     from fdhw.testing.tensorrt.plans import engine
-    from fdhw.testing.tensorrt.stub import stub_tensorrt
+    from fdhw.testing.tensorrt_stub import stub_tensorrt
 
 __all__ = [
     "Allocation",
@@ -51,7 +51,7 @@ _MODULES = {
     "stub_cuda": "cuda",
     "stub_paddle_mobile": "paddle_mobile",
     "stub_sophgo": "sophgo",
-    "stub_tensorrt": "tensorrt.stub",
+    "stub_tensorrt": "tensorrt_stub",
 }
 
 

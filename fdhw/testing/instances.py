@@ -14,7 +14,6 @@ import threading
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from fdhw import libraries
 from fdhw.errors import UnavailableError
@@ -34,7 +33,7 @@ class Instance:
         control = libraries.open_library(libraries.declarations("stub_control"), path)
         self.path, self.ffi, self.lib = path, control.ffi, control.lib
         self.handle = self.lib.stub_instance()
-        self.on_event: Callable[[int, Any], int] = lambda event, data: -1
+        self.on_event: Callable[[int, object], int] = lambda event, data: -1
         self.on_reuse: Callable[[], None] = lambda: None
         self.callback = self.ffi.callback(
             "stub_callback_t", lambda event, data: self.on_event(event, data), error=-1
@@ -82,7 +81,7 @@ class Instance:
             return False
         return not self._survivors or self._survivors.isdisjoint(unreleased())
 
-    def records(self, take: Callable[[Any, Any], Any]) -> list[str]:
+    def records(self, take: Callable[[object, object], object]) -> list[str]:
         """Collect what one of the ``stub_take_*`` functions hands over."""
         size = self.ffi.new("size_t *")
         text = take(self.handle, size)

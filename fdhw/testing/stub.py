@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from numbers import Real
 from pathlib import Path
 from traceback import format_exception, walk_tb
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from fdhw import libraries
 from fdhw.backends.base import Backend
@@ -191,7 +191,7 @@ class Stub:
         """Put the stub in the vendor's place until ``block`` closes."""
         block.enter_context(libraries.substitute(self._kind, self.library))
 
-    def _on_event(self, event: int, data: Any) -> None:
+    def _on_event(self, event: int, data: object) -> None:
         """Answer the library's ``stub_callback``. An exception fails it, and reaches the test."""
 
     # What a subclass uses.
@@ -222,11 +222,11 @@ class Stub:
         """Record a violation that Python code found."""
         self._control("stub_add_violation", f"{kind}: {text}".encode(errors="replace"))
 
-    def _raising(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _raising(self, function: Callable[..., int]) -> Callable[..., int]:
         """Wrap a native function, so that it raises what ``_on_event`` raised under it."""
         errors = self._errors
 
-        def call(*arguments: Any) -> Any:
+        def call(*arguments: object) -> int:
             if errors and threading.get_ident() in errors:  # from an unwrapped call: it must wait
                 return function(*arguments)
             result = function(*arguments)
@@ -271,9 +271,10 @@ class Stub:
             raise ClosedError("this stub is not open: use it in a 'with' block")
         return self._instance
 
-    def _control(self, function: str, *arguments: Any) -> Any:
+    def _control(self, function: str, *arguments: object) -> int:
         instance = self._attached()
-        return getattr(instance.lib, function)(instance.handle, *arguments)
+        status: int = getattr(instance.lib, function)(instance.handle, *arguments)
+        return status
 
     def _announce_compute(self) -> None:
         computes = self._compute is not None
@@ -297,7 +298,7 @@ class Stub:
             self._violations += self._records("stub_take_violations")
             self._instance = None
 
-    def _answer(self, event: int, data: Any) -> int:
+    def _answer(self, event: int, data: object) -> int:
         try:
             with _collector_pause:
                 self._on_event(event, data)
@@ -386,20 +387,23 @@ _collector_pause = _CollectorPause()
 class _Overlay:
     """A CFFI library with some functions replaced."""
 
-    def __init__(self, lib: Any, functions: Mapping[str, Any]) -> None:
+    _lib: object
+    _functions: Mapping[str, object]
+
+    def __init__(self, lib: object, functions: Mapping[str, object]) -> None:
         vars(self).update(functions, _lib=lib, _functions=functions)
 
     def _show(self, replaced: bool) -> None:
         for name, function in self._functions.items():
             vars(self)[name] = function if replaced else getattr(self._lib, name)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         value = getattr(self._lib, name)
         if callable(value):
             vars(self)[name] = value
         return value
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(self._lib, name, value)
 
     def __dir__(self) -> list[str]:

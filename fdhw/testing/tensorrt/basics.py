@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from enum import IntEnum
 from typing import Any, Protocol, TypeVar
 
+from fdhw.host import HostArray
 from fdhw.testing.compute import Compute
 
 Spans = list[tuple[int, int]]  # addresses and sizes
@@ -49,7 +50,7 @@ class ILogger:
 
     Severity = Severity
 
-    def log(self, severity: Any, msg: str) -> None:
+    def log(self, severity: int, msg: str) -> None:
         """Hear one message."""
         raise NotImplementedError
 
@@ -70,23 +71,23 @@ class Machine(Protocol):
 
     def read(self, address: int, nbytes: int) -> bytes: ...
 
-    def write(self, address: int, data: Any) -> None: ...
+    def write(self, address: int, data: HostArray) -> None: ...
 
-    def _python_call(self, function: str, **arguments: object) -> AbstractContextManager[int]: ...
+    def call(self, function: str, **arguments: object) -> AbstractContextManager[int]: ...
 
-    def _report(self, kind: str, text: str) -> None: ...
+    def report(self, kind: str, text: str) -> None: ...
 
-    def _count_build(self) -> None: ...
+    def count_build(self) -> None: ...
 
-    def _current_device(self) -> int: ...
+    def current_device(self) -> int: ...
 
-    def _enqueue(self, stream: int, work: Callable[[], None], reads: Spans, writes: Spans) -> None:
+    def enqueue(self, stream: int, work: Callable[[], None], reads: Spans, writes: Spans) -> None:
         """Put ``work``, which touches those device bytes, on a stream, or raise ``Refusal``."""
 
-    def _wait(self, stream: int) -> None:
+    def wait(self, stream: int) -> None:
         """Synchronise with a stream, or raise ``Refusal``."""
 
-    def _is_capturing(self, stream: int) -> bool: ...
+    def is_capturing(self, stream: int) -> bool: ...
 
 
 class Refusal(Exception):
@@ -97,7 +98,7 @@ class Part:
     """An object of the module."""
 
     _machine: Machine
-    _logger: Any
+    _logger: ILogger
 
     def _adopt(self, parent: Part) -> None:
         self._machine, self._logger = parent._machine, parent._logger
@@ -113,14 +114,14 @@ def fallible(failure: object) -> Callable[[Method], Method]:
     That is a value to return or, where the bindings raise, the type of exception.
     """
 
-    def decorate(method: Any) -> Any:
+    def decorate(method: Method) -> Method:
         name = method.__name__
         FALLIBLE[name] = 1
 
         @functools.wraps(method)
-        def call(self: Part, *arguments: Any, **keywords: Any) -> Any:
+        def call(self: Part, *arguments: object, **keywords: object) -> object:
             try:
-                with self._machine._python_call(name) as status:
+                with self._machine.call(name) as status:
                     if status:
                         raise Refusal("out of memory" if status == 2 else "injected failure")
                     return method(self, *arguments, **keywords)
@@ -130,7 +131,7 @@ def fallible(failure: object) -> Callable[[Method], Method]:
                 raise failure(f"Error in {name}")
             return failure
 
-        return call
+        return call  # type: ignore[return-value]
 
     return decorate
 
@@ -140,8 +141,8 @@ def logged(method: Method) -> Method:
     QUERIES.add(method.__name__)
 
     @functools.wraps(method)
-    def call(self: Part, *arguments: Any, **keywords: Any) -> Any:
-        with self._machine._python_call(method.__name__):
+    def call(self: Part, *arguments: object, **keywords: object) -> object:
+        with self._machine.call(method.__name__):
             return method(self, *arguments, **keywords)
 
     return call  # type: ignore[return-value]

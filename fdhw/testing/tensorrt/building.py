@@ -191,7 +191,7 @@ class Builder(Part):
         profiles = [_checked(graph, each) for each in config._profiles or [IOptimizationProfile()]]
         if config.progress_monitor is not None:
             _report_progress(config.progress_monitor)
-        self._machine._count_build()
+        self._machine.count_build()
         self._logger.log(
             Severity.INFO, f"Engine built with {sorted(config._flags)} and {config._limits}"
         )

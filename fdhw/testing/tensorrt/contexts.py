@@ -42,7 +42,7 @@ _ALIGNMENT = 256
 class IExecutionContext(Part):
     """Shapes and addresses for running an engine."""
 
-    def __init__(self, engine: ICudaEngine, strategy: Any) -> None:
+    def __init__(self, engine: ICudaEngine, strategy: object) -> None:
         self._adopt(engine)
         self.engine = engine
         self.active_optimization_profile = 0
@@ -87,7 +87,7 @@ class IExecutionContext(Part):
         return True
 
     @fallible(False)
-    def set_output_allocator(self, name: str, output_allocator: Any) -> bool:
+    def set_output_allocator(self, name: str, output_allocator: object) -> bool:
         if name not in self.engine._outputs:
             raise Refusal(f"{name} is not an output")
         self._allocators[name] = output_allocator
@@ -127,7 +127,7 @@ class IExecutionContext(Part):
         if self._needs_scratch and not self._scratch:
             raise Refusal("The context has no device memory, or too little")
         outputs, values = self._resolve(), self._shape_values()
-        if not self._machine._is_capturing(stream_handle):
+        if not self._machine.is_capturing(stream_handle):
             self._enqueued = self._state()
         elif self._enqueued != self._state():
             raise Refusal("After a change of shapes, enqueue once before capturing")
@@ -139,7 +139,7 @@ class IExecutionContext(Part):
         reads = [self._span(info) for info in inputs]
         # The stream holds on to `work`, which must not keep the context or the engine alive.
         machine, plan, graph = self._machine, self.engine._plan, self.engine._graph
-        check_unchanged = self._watch() if machine._is_capturing(stream_handle) else None
+        check_unchanged = self._watch() if machine.is_capturing(stream_handle) else None
         results: list[HostArray] = []
 
         def work() -> None:
@@ -153,8 +153,8 @@ class IExecutionContext(Part):
             results[:] = _compute(machine, plan, graph, ordered, outputs)
 
         if any(-1 in (info.shape or ()) for info in outputs) or not plan.capturable:
-            self._machine._enqueue(stream_handle, work, reads, self._scratch)
-            self._machine._wait(stream_handle)
+            self._machine.enqueue(stream_handle, work, reads, self._scratch)
+            self._machine.wait(stream_handle)
             found = [
                 TensorInfo(info.name, result.shape, info.dtype)
                 for info, result in zip(outputs, results, strict=True)
@@ -178,7 +178,7 @@ class IExecutionContext(Part):
         for place, (start, size) in enumerate(writes):
             for other, extent in (*reads, *writes[:place]):
                 if max(start, other) < min(start + size, other + extent):
-                    self._machine._report("overlap", f"{found[place].name} overlaps another tensor")
+                    self._machine.report("overlap", f"{found[place].name} overlaps another tensor")
 
         machine = self._machine
 
@@ -192,7 +192,7 @@ class IExecutionContext(Part):
                 if result.size:
                     machine.write(address, result)
 
-        self._machine._enqueue(stream, work, reads, writes + self._scratch)
+        self._machine.enqueue(stream, work, reads, writes + self._scratch)
 
     def _output_span(self, expected: TensorInfo, found: TensorInfo, stream: int) -> tuple[int, int]:
         name, allocator = found.name, self._allocators.get(found.name)
@@ -223,7 +223,7 @@ class IExecutionContext(Part):
         def check() -> None:
             if life() is None or settings != captured:
                 change = "was destroyed" if life() is None else "was given other shapes"
-                machine._report("stale graph", f"a graph ran after its context {change}")
+                machine.report("stale graph", f"a graph ran after its context {change}")
 
         return check
 

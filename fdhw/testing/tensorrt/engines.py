@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import SupportsBytes
 
 from fdhw.testing.tensorrt import graphs
 from fdhw.testing.tensorrt.basics import (
     DataType,
     Dims,
     ExecutionContextAllocationStrategy,
+    ILogger,
     InvalidDims,
     Part,
     Refusal,
@@ -29,12 +31,12 @@ class Runtime(Part):
     _version: str
     _is_rtx: bool
 
-    def __init__(self, logger: Any) -> None:
+    def __init__(self, logger: ILogger) -> None:
         self._logger = logger
         self.engine_host_code_allowed = False
 
     @fallible(None)
-    def deserialize_cuda_engine(self, serialized_engine: Any) -> ICudaEngine:
+    def deserialize_cuda_engine(self, serialized_engine: SupportsBytes) -> ICudaEngine:
         try:
             plan = Plan.decode(bytes(serialized_engine))
         except ValueError as error:
@@ -56,14 +58,16 @@ class IRuntimeConfig:
     def __init__(self) -> None:
         self._strategy = ExecutionContextAllocationStrategy.STATIC
 
-    def set_execution_context_allocation_strategy(self, strategy: Any) -> None:
+    def set_execution_context_allocation_strategy(
+        self, strategy: ExecutionContextAllocationStrategy
+    ) -> None:
         self._strategy = strategy
 
 
 class RtxRuntimeConfig(IRuntimeConfig):
     """The same, with what only TensorRT-RTX has."""
 
-    dynamic_shapes_kernel_specialization_strategy: Any = None
+    dynamic_shapes_kernel_specialization_strategy: object = None
 
     def create_runtime_cache(self) -> IRuntimeCache:
         return IRuntimeCache()
@@ -79,7 +83,7 @@ class ICudaEngine(Part):
         self._adopt(runtime)
         self._plan, self._is_rtx = plan, runtime._is_rtx
         self._graph = graphs.graph_of(plan.onnx) if plan.onnx else None
-        self._device = self._machine._current_device()
+        self._device = self._machine.current_device()
         self._inputs = {info.name: info for info in plan.signature.inputs}
         self._outputs = {info.name: info for info in plan.signature.outputs}
         self._tensors = self._inputs | self._outputs
@@ -129,13 +133,15 @@ class ICudaEngine(Part):
         return None
 
     @logged
-    def get_tensor_profile_shape(self, name: str, profile_index: int) -> list[Any]:
+    def get_tensor_profile_shape(
+        self, name: str, profile_index: int
+    ) -> Sequence[Dims | InvalidDims]:
         if name in self._plan.signature.shape_tensors:
             return [dims_of(self._inputs[name])] * 3
         return list(map(Dims, self._plan.profiles[profile_index][name]))
 
     @logged
-    def get_tensor_profile_values(self, name: Any, profile_index: Any) -> list[list[int]]:
+    def get_tensor_profile_values(self, name: int, profile_index: object) -> list[list[int]]:
         index, tensor = name, profile_index  # the real bindings have them the wrong way round
         if not isinstance(tensor, str):
             raise TypeError("get_tensor_profile_values(): incompatible function arguments")
@@ -149,7 +155,7 @@ class ICudaEngine(Part):
 
     @fallible(None)
     def create_execution_context(
-        self, strategy: Any = ExecutionContextAllocationStrategy.STATIC
+        self, strategy: object = ExecutionContextAllocationStrategy.STATIC
     ) -> IExecutionContext:
         self._check_device()
         kind = RtxContext if self._is_rtx else IExecutionContext
@@ -160,7 +166,7 @@ class ICudaEngine(Part):
         return memoryview(self._plan.encode())
 
     def _check_device(self) -> None:
-        if (current := self._machine._current_device()) != self._device:
+        if (current := self._machine.current_device()) != self._device:
             problem = f"an engine of device {self._device} was used while {current} was current"
-            self._machine._report("wrong device", problem)
+            self._machine.report("wrong device", problem)
             raise Refusal(problem)

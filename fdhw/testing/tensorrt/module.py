@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from enum import IntEnum
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 from fdhw.errors import InputError
 from fdhw.testing.tensorrt import basics, building, contexts, engines
@@ -48,7 +48,7 @@ class IPluginRegistry(basics.Part):
         return object()
 
 
-def new_module(machine: basics.Machine, flavor: str) -> Any:
+def new_module(machine: basics.Machine, flavor: str) -> ModuleType:
     """Return a module like TensorRT ``"10"``, ``"11"`` or ``"rtx"``, which runs on ``machine``."""
     if not isinstance(flavor, str) or flavor not in _FLAVORS:
         raise InputError(f"flavor must be one of {', '.join(map(repr, _FLAVORS))}, not {flavor!r}")
@@ -77,11 +77,11 @@ def new_module(machine: basics.Machine, flavor: str) -> Any:
         setattr(module, alias, basics.DataType[member])
     registry = module.IPluginRegistry()
 
-    def init_libnvinfer_plugins(logger: Any, namespace: str) -> bool:
-        with machine._python_call("init_libnvinfer_plugins"):
+    def init_libnvinfer_plugins(logger: basics.ILogger, namespace: str) -> bool:
+        with machine.call("init_libnvinfer_plugins"):
             registry._logger = logger
         return True
 
     module.init_libnvinfer_plugins = init_libnvinfer_plugins
     module.get_plugin_registry = lambda: registry
-    return module
+    return cast(ModuleType, module)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
-from typing import Any, ClassVar
+from types import ModuleType
+from typing import ClassVar
 
 from fdhw import libraries
+from fdhw.testing.compute import Compute
 from fdhw.testing.cuda import FILE, CudaStub
 from fdhw.testing.tensorrt import basics, module
 from fdhw.testing.tensorrt.basics import Refusal, Spans
@@ -24,11 +26,11 @@ class TensorRTStub(CudaStub):
 
     def __init__(self, devices: int, memory: int, log: bool, flavor: str) -> None:
         super().__init__(FILE, devices=devices, memory=memory, log=log)
-        self._module = module.new_module(self, flavor)
+        self._module = module.new_module(_Machine(self), flavor)
         self._builds: list[None] = []
 
     @property
-    def module(self) -> Any:
+    def module(self) -> ModuleType:
         """What stands in for the ``tensorrt`` module."""
         return self._module
 
@@ -42,33 +44,41 @@ class TensorRTStub(CudaStub):
         self._builds = []
         block.enter_context(libraries.substitute("tensorrt", self._module))
 
-    # What the module runs on.
 
-    def _count_build(self) -> None:
-        self._builds.append(None)
+class _Machine:
+    """What the module runs on."""
 
-    def _current_device(self) -> int:
-        return self.current_device
+    def __init__(self, stub: TensorRTStub) -> None:
+        self._stub = stub
+        self.read, self.write, self.is_capturing = stub.read, stub.write, stub.is_capturing
+        self.call, self.report = stub._python_call, stub._report
 
-    def _is_capturing(self, stream: int) -> bool:
-        return self.is_capturing(stream)
+    @property
+    def compute(self) -> Compute:
+        return self._stub.compute
 
-    def _enqueue(self, stream: int, work: Callable[[], None], reads: Spans, writes: Spans) -> None:
+    def count_build(self) -> None:
+        self._stub._builds.append(None)
+
+    def current_device(self) -> int:
+        return self._stub.current_device
+
+    def enqueue(self, stream: int, work: Callable[[], None], reads: Spans, writes: Spans) -> None:
         reads, writes = ([span for span in spans if span[1]] for spans in (reads, writes))
         for address, size in (*reads, *writes):
-            if not self.holds(address, size):
+            if not self._stub.holds(address, size):
                 problem = f"a tensor of {size:,} bytes at {address:#x} is not in live device memory"
-                self._report("overrun", problem)
+                self.report("overrun", problem)
                 raise Refusal(problem)
-        self._check(self.launch(stream, work, reads=reads, writes=writes, name="the engine"))
+        self._check(self._stub.launch(stream, work, reads=reads, writes=writes, name="the engine"))
 
-    def _wait(self, stream: int) -> None:
-        lib, ffi = self.library.lib, self.library.ffi
+    def wait(self, stream: int) -> None:
+        lib, ffi = self._stub.library.lib, self._stub.library.ffi
         self._check(lib.cudaStreamSynchronize(ffi.cast("cudaStream_t", stream)))
 
     def _check(self, status: int) -> None:
         if status:
-            lib, ffi = self.library.lib, self.library.ffi
+            lib, ffi = self._stub.library.lib, self._stub.library.ffi
             lib.cudaGetLastError()  # the real one has a CUDA error state of its own
             raise Refusal(f"Cuda Runtime ({ffi.string(lib.cudaGetErrorName(status)).decode()})")
 
