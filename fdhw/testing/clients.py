@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
-import importlib
-import importlib.util
 from types import ModuleType
+from typing import TYPE_CHECKING, cast
 
 from fdhw.testing import process
 
-_ADAPTERS = {"torch": "fdhw.testing.torch"}
+if TYPE_CHECKING:
+    from fdhw.testing.tensorrt_stub import TensorRTStub
 
 
 def adapt(module: ModuleType) -> None:
-    """Make a package that has just been imported run on the stub."""
-    adapter = _ADAPTERS.get(module.__name__)
-    if adapter and importlib.util.find_spec(adapter):
-        importlib.import_module(adapter).install(process.stub())
+    """Make torch or ``cuda.bindings.runtime``, which has just been imported, run on the stub."""
+    if module.__name__ == "torch":
+        from fdhw.testing import torch
+
+        torch.install(_gpu())
+    else:
+        from fdhw.testing import runtime_bindings
+
+        runtime_bindings.install(module, _gpu().library.path)
 
 
 def tensorrt_module() -> ModuleType:
     """Return what ``import tensorrt`` gives."""
-    module: ModuleType = process.stub().module  # type: ignore[attr-defined]
-    return module
+    return _gpu().module
+
+
+def _gpu() -> TensorRTStub:
+    return cast("TensorRTStub", process.stub())

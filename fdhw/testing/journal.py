@@ -21,6 +21,11 @@ class Entry:
     test: str
     text: str
 
+    @property
+    def pid(self) -> int:
+        """The system's number for the process."""
+        return int(self.process.partition(".")[0])
+
 
 class Journal:
     """The state of a run, as far as ``read`` has followed its file."""
@@ -69,16 +74,17 @@ class Journal:
 
     def describe(self, problems: Iterable[Entry]) -> Iterator[str]:
         """Give a heading for each process and test, and then a line for each of its problems."""
-        groups: dict[tuple[str, str], list[str]] = {}
+        groups: dict[tuple[str, str], list[Entry]] = {}
         for each in problems:
-            groups.setdefault((each.process, each.test), []).append(each.text)
-        for (process, test), texts in groups.items():
-            command = " ".join(self._commands.get(process, "?").split())
+            groups.setdefault((each.process, each.test), []).append(each)
+        for entries in groups.values():
+            first = entries[0]
+            command = " ".join(self._commands.get(first.process, "?").split())
             command = command if len(command) <= 120 else f"{command[:117]}..."
-            yield _plain(f"  in process {process.partition('.')[0]}, {command}")
-            if test:
-                yield _plain(f"  during {test}")
-            yield from _listed(texts, "    ")
+            yield _plain(f"  in process {first.pid}, {command}")
+            if first.test:
+                yield _plain(f"  during {first.test}")
+            yield from _listed((each.text for each in entries), "    ")
 
     def _add(self, kind: str, entry: Entry) -> None:
         if kind == "process":
@@ -86,7 +92,9 @@ class Journal:
         elif kind == "violation":
             self.violations.append(entry)
         elif kind == "withdrawn":
-            self.violations = [each for each in self.violations if each.process != entry.process]
+            own = [at for at, each in enumerate(self.violations) if each.process == entry.process]
+            for place in own[::-1][: int(entry.text)]:
+                del self.violations[place]
         elif kind == "made":
             serial, what, caller = entry.text.split("\t", 2)
             if not caller.startswith(_CACHES):

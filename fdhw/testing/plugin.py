@@ -3,15 +3,64 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING
 
 import pytest
 
 from fdhw import testing
+from fdhw.testing import process
+from fdhw.testing.journal import Journal
 
 if TYPE_CHECKING:
+    from pluggy import Result
+
     from fdhw.testing.stub import Stub
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    """Under ``fdhw-stub``, make a violation fail the test that caused it."""
+    if process.kind() is not None:
+        config.pluginmanager.register(_Blame(os.environ["FDHW_STUB_JOURNAL"]))
+
+
+class _Blame:
+    def __init__(self, journal: str) -> None:
+        self._journal = Journal(journal)
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)  # last to see the report, after xfail
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, Result[pytest.TestReport], None]:
+        stub = process.stub()
+        with pytest.MonkeyPatch.context() as patch:  # pytest has unset it after a teardown
+            patch.setenv("PYTEST_CURRENT_TEST", f"{item.nodeid} ({call.when})")
+            if call.when != "setup":  # what a test leaves pending must not meet the next one's work
+                stub._control("stub_finish")
+            stub._take_violations()
+        self._journal.read()
+        violations, self._journal.violations = self._journal.violations, []
+        # A child inherits the test's name. Other workers' tests are theirs to fail.
+        names = {f"{item.nodeid} ({when})" for when in ("setup", "call", "teardown")}
+        own = [each for each in violations if each.test in names]
+        report = (yield).get_result()
+        if not own:
+            return
+        text = "\n".join(self._journal.describe(own))
+        if report.failed:
+            report.sections.append(("StubViolation", text))
+        else:
+            report.outcome, report.longrepr = "failed", f"StubViolation: {own[0].text}\n{text}"
+            vars(report).pop("wasxfail", None)
+
+
+@pytest.fixture
+def fdhw_stub() -> Iterator[Stub]:
+    """The stub that ``fdhw-stub`` has given this process. Without one, the test is skipped."""
+    if process.kind() is None:
+        pytest.skip("it needs to run under fdhw-stub")
+    with process.stub()._lent_to_a_test() as stub:
+        yield stub
 
 
 @pytest.fixture

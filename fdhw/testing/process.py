@@ -12,6 +12,8 @@ from fdhw.errors import UnavailableError
 if TYPE_CHECKING:
     from fdhw.testing.stub import Stub
 
+__all__ = ["kind", "stub", "take_violations"]
+
 _lock = threading.RLock()
 _stub: Stub | None = None
 
@@ -36,7 +38,9 @@ def stub() -> Stub:
 
 def take_violations() -> list[str]:
     """Return this process's misuse so far, and withdraw it: it then fails no test and no run."""
-    return stub()._withdraw_violations()
+    taken = stub()._take_violations()
+    stub()._control("stub_add_to_journal", b"withdrawn", b"%d" % len(taken))
+    return taken
 
 
 def _new_stub() -> Stub:

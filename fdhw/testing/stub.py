@@ -251,12 +251,31 @@ class Stub:
             self._control("stub_finish")
             self._control("stub_set_callback", instance.ffi.NULL)
 
-    def _withdraw_violations(self) -> list[str]:
+    def _take_violations(self) -> list[str]:
         self._control("stub_audit")
         with self._lock:
             taken, self._violations = self.violations, []
-            self._control("stub_add_to_journal", b"withdrawn", b"")
         return taken
+
+    @contextmanager
+    def _lent_to_a_test(self) -> Iterator[Self]:
+        """Log the calls of one test, and then undo whatever it has set."""
+        compute, memory = self.compute, self.memory
+        self._set_log(True)
+        try:
+            yield self
+        finally:
+            self._control("stub_finish")
+            self._control("stub_clear_faults")
+            self._control("stub_clear_delays")
+            self._records("stub_take_faults")
+            self._set_log(False)
+            self.compute, self.memory = compute, memory
+
+    def _set_log(self, log: bool) -> None:
+        self._log = log
+        self._control("stub_set_log", log)
+        self._clear_calls()
 
     # The machinery.
 

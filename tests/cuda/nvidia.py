@@ -7,6 +7,7 @@ import subprocess
 
 from fdhw import UnavailableError, libraries
 from fdhw.cuda import runtime
+from fdhw.testing import process
 from tests.support import missing
 
 
@@ -27,10 +28,17 @@ def package_file(package, ending):
     return next(file.locate() for file in files if str(file).endswith(ending))
 
 
+def nvidias_file():
+    """Return the path of NVIDIA's own libcudart, even where fdhw-stub has replaced it."""
+    if process.kind() is None:
+        return real_library().path
+    return package_file("nvidia-cuda-runtime", "libcudart.so.13")
+
+
 def compile_c(source, *arguments):
-    """Compile against the headers that came with ``real_library``, and return the process."""
+    """Compile against the headers that came with ``nvidias_file``, and return the process."""
     folders = [
-        real_library().path.parent.parent / "include",
+        nvidias_file().parent.parent / "include",
         package_file("nvidia-cuda-crt", "crt/host_defines.h").parent.parent,
     ]
     compiler = shlex.split(os.environ.get("CC", "cc"))

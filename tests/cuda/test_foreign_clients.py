@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from fdhw import testing
-from tests.cuda.nvidia import compile_c, real_library
+from tests.cuda.nvidia import compile_c, nvidias_file
 from tests.support import missing
 
 
-def run_client(library, folder, *arguments):
-    program, path = folder / "client", library.path
+def run_client(path, folder, *arguments):
+    program = folder / "client"
     flags = ["-o", program, path, f"-Wl,-rpath,{path.parent}"]
     compiled = compile_c(Path(__file__).with_name("client.c"), *flags)
     assert compiled.returncode == 0, compiled.stderr
@@ -21,14 +21,14 @@ def run_client(library, folder, *arguments):
 
 
 def test_a_c_program(runtime, tmp_path):
-    process = run_client(runtime.library if runtime else real_library(), tmp_path)
+    process = run_client(runtime.library.path if runtime else nvidias_file(), tmp_path)
     total = sum(range(10, 1000))
     assert (process.returncode, process.stderr) == (0, "")
     assert process.stdout.split() == [str(total), str(2 * total)]
 
 
 def test_a_c_programs_race_is_found(stub_cuda, tmp_path):
-    assert "race: cudaGraphLaunch" in run_client(stub_cuda.library, tmp_path, "race").stderr
+    assert "race: cudaGraphLaunch" in run_client(stub_cuda.library.path, tmp_path, "race").stderr
 
 
 @pytest.fixture

@@ -6,17 +6,31 @@ import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from enum import IntEnum
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from fdhw.host import HostArray
 from fdhw.testing.compute import Compute
 
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
 Spans = list[tuple[int, int]]  # addresses and sizes
 Method = TypeVar("Method", bound=Callable[..., Any])
 
-DataType = IntEnum(
-    "DataType", "FLOAT HALF INT8 INT32 BOOL UINT8 FP8 BF16 INT64 INT4 FP4 E8M0", start=0
-)
+
+class DataType(IntEnum):
+    """The type of a tensor's elements."""
+
+    FLOAT, HALF, INT8, INT32, BOOL, UINT8, FP8, BF16, INT64, INT4, FP4, E8M0 = range(12)
+
+    @property
+    def itemsize(self) -> float:
+        return (4, 2, 1, 4, 1, 1, 1, 2, 8, 0.5, 0.5, 1)[self]
+
+    def __str__(self) -> str:
+        return f"DataType.{self.name}"
+
+
 TensorFormat = IntEnum(
     "TensorFormat",
     "LINEAR CHW2 HWC8 CHW4 CHW16 CHW32 DHWC8 CDHW32 HWC DLA_LINEAR DLA_HWC4 HWC16 DHWC",
@@ -31,11 +45,30 @@ ExecutionContextAllocationStrategy = IntEnum(
 DynamicShapesKernelSpecializationStrategy = IntEnum(
     "DynamicShapesKernelSpecializationStrategy", "LAZY EAGER NONE", start=0
 )
+ProfilingVerbosity = IntEnum("ProfilingVerbosity", "LAYER_NAMES_ONLY NONE DETAILED", start=0)
 Severity = IntEnum("Severity", "INTERNAL_ERROR ERROR WARNING INFO VERBOSE", start=0)
 
 
 class Dims(tuple[int, ...]):
     """The sizes of a tensor."""
+
+    def __eq__(self, other: object) -> bool:
+        return tuple(self) == (tuple(other) if isinstance(other, list) else other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = tuple.__hash__
+
+
+class Closable:
+    """Scripts from before TensorRT 8 put its objects in ``with`` blocks, which do nothing now."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        pass
 
 
 class InvalidDims:
@@ -45,9 +78,10 @@ class InvalidDims:
         return -1  # Python turns this into a ValueError, as it does for the real one
 
 
-class ILogger:
+class ILogger(Closable):
     """The base of an application's logger."""
 
+    INTERNAL_ERROR, ERROR, WARNING, INFO, VERBOSE = Severity
     Severity = Severity
 
     def log(self, severity: int, msg: str) -> None:
@@ -94,7 +128,7 @@ class Refusal(Exception):
     """A method fails: TensorRT logs an error and gives its failure value."""
 
 
-class Part:
+class Part(Closable):
     """An object of the module."""
 
     _machine: Machine

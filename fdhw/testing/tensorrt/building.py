@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from fdhw import dtypes
@@ -14,6 +15,7 @@ from fdhw.ranges import within
 from fdhw.shapes import fits
 from fdhw.testing.tensorrt import graphs
 from fdhw.testing.tensorrt.basics import (
+    Closable,
     DataType,
     Dims,
     InvalidDims,
@@ -25,6 +27,7 @@ from fdhw.testing.tensorrt.basics import (
 from fdhw.testing.tensorrt.plans import Plan
 
 _PHASE, _STEPS = "Building engine", 3
+_STRONGLY_TYPED_IN_10 = 2  # no other flavour has a flag that it forbids
 
 
 def dims_of(info: TensorInfo) -> Dims | InvalidDims:
@@ -45,15 +48,19 @@ class ITensor:
         self.is_shape_tensor = info.name in graph.signature.shape_tensors
         self._labels = graph.signature.axis_names.get(info.name, ())
 
+    def __setattr__(self, name: str, value: object) -> None:
+        if vars(self).setdefault(name, value) != value:
+            raise NotImplementedError(f"the stub cannot change a tensor's {name}: edit the model")
+
     def get_dimension_name(self, index: int) -> str | None:
         return self._labels[index] or None if self._labels else None
 
 
-class INetworkDefinition:
+class INetworkDefinition(Closable):
     """A network, which only a parser fills."""
 
     def __init__(self, flags: int) -> None:
-        self._strongly_typed = bool(flags)
+        self._strongly_typed = bool(flags & _STRONGLY_TYPED_IN_10)
         self._graph: Any = None
 
     @property
@@ -79,6 +86,9 @@ class ParserError:
     _node: Any
 
     def desc(self) -> str:
+        return self._reason
+
+    def __str__(self) -> str:
         return self._reason
 
     def node_name(self) -> str:
@@ -110,6 +120,14 @@ class OnnxParser(Part):
             self._errors.append(ParserError(str(error), error.node))
             raise Refusal(error) from None
         return True
+
+    @fallible(False)
+    def parse_from_file(self, model: str) -> bool:
+        try:
+            data = Path(model).read_bytes()
+        except OSError as error:
+            raise Refusal(f"Could not open {model}: {error.strerror}") from None
+        return self.parse(data, model)
 
 
 class IOptimizationProfile:
@@ -150,6 +168,9 @@ class IBuilderConfig(Part):
 
     def clear_flag(self, flag: Any) -> None:
         self._flags.discard(flag.name)
+
+    def get_flag(self, flag: Any) -> bool:
+        return flag.name in self._flags
 
     def set_memory_pool_limit(self, pool: Any, pool_size: int) -> None:
         self._limits[pool.name] = pool_size

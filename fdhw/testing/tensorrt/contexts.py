@@ -74,13 +74,14 @@ class IExecutionContext(Part):
                 raise Refusal(f"Static dimension mismatch while setting the shape of {name}")
         else:
             self._check_profile(name, shape)
-        self._shapes[name] = tuple(shape)
+        self._shapes[name] = tuple(map(int, shape))
         return True
 
     @fallible(False)
     def set_tensor_address(self, name: str, memory: int) -> bool:
         if name not in self.engine._tensors:
             raise Refusal(f"{name} is neither an input nor an output")
+        memory = int(memory)  # pycuda's allocations and cuda.bindings' handles are not ints
         if memory % _ALIGNMENT and name not in self.engine._plan.signature.shape_tensors:
             raise Refusal(f"The address of {name} must be aligned to {_ALIGNMENT} bytes")
         self._addresses[name] = memory
@@ -99,6 +100,7 @@ class IExecutionContext(Part):
 
     @logged
     def set_device_memory(self, memory: int, size: int) -> None:
+        memory = int(memory)
         enough = memory and not memory % _ALIGNMENT and size >= SCRATCH_SIZE
         self._scratch = [(memory, SCRATCH_SIZE)] if enough else []
 
@@ -119,8 +121,30 @@ class IExecutionContext(Part):
         except Refusal:
             return InvalidDims()
 
+    @property
+    def all_binding_shapes_specified(self) -> bool:
+        return self._input_shapes().keys() >= self.engine._inputs.keys()
+
+    @logged
+    def get_output_allocator(self, name: str) -> object:
+        return self._allocators.get(name)
+
+    @fallible(False)
+    def execute_v2(self, bindings: Sequence[int]) -> bool:
+        if len(bindings) != self.engine.num_io_tensors:
+            raise Refusal(f"{len(bindings)} bindings were given for {list(self.engine._tensors)}")
+        if not all(map(self.set_tensor_address, self.engine._tensors, bindings)):
+            return False
+        self._execute(0)
+        self._machine.wait(0)
+        return True
+
     @fallible(False)
     def execute_async_v3(self, stream_handle: int) -> bool:
+        self._execute(int(stream_handle))
+        return True
+
+    def _execute(self, stream_handle: int) -> None:
         self.engine._check_device()
         if missing := self._unspecified():
             raise Refusal(f"Not all shapes are specified: {', '.join(missing)}")
@@ -162,7 +186,6 @@ class IExecutionContext(Part):
             self._write(stream_handle, outputs, found, results, lambda: None, [])
         else:
             self._write(stream_handle, outputs, outputs, results, work, reads)
-        return True
 
     def _write(
         self,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import SupportsBytes
 
@@ -90,10 +91,14 @@ class ICudaEngine(Part):
         self.num_io_tensors = len(self._tensors)
         self.num_optimization_profiles = len(plan.profiles)
         self.device_memory_size_v2 = SCRATCH_SIZE
+        self.name = "Unnamed Network 0"
+
+    def __getitem__(self, index: int) -> str:
+        return list(self._tensors)[index]
 
     @logged
     def get_tensor_name(self, index: int) -> str:
-        return list(self._tensors)[index]
+        return self[index]
 
     @logged
     def get_tensor_mode(self, name: str) -> TensorIOMode:
@@ -118,6 +123,10 @@ class ICudaEngine(Part):
     @logged
     def get_tensor_format(self, name: str, profile_index: int = 0) -> TensorFormat:
         return TensorFormat[self._plan.formats.get(name, "LINEAR")]
+
+    @logged
+    def get_tensor_bytes_per_component(self, name: str) -> int:
+        return math.ceil(data_type_of(self._tensors[name]).itemsize)
 
     @logged
     def get_tensor_location(self, name: str) -> TensorLocation:

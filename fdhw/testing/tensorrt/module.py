@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from enum import IntEnum
 from types import ModuleType
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 from fdhw.errors import InputError
-from fdhw.testing.tensorrt import basics, building, contexts, engines
+from fdhw.testing.tensorrt import basics, building, contexts, engines, helpers
 
 # Each flavour's module name and version. The suffix keeps stub and real engines apart in caches.
 _FLAVORS = {
@@ -16,7 +16,7 @@ _FLAVORS = {
     "rtx": ("tensorrt_rtx", "1.7.1+stub"),
 }
 _TYPE_ALIASES = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BF16"} | {
-    name.lower(): name for name in ("INT8", "INT32", "INT64", "UINT8", "BOOL", "FP8")
+    name.lower(): name for name in ("INT8", "INT32", "INT64", "UINT8", "BOOL", "FP8", "INT4", "FP4")
 }
 _SHARED = (
     basics.DataType,
@@ -26,6 +26,7 @@ _SHARED = (
     basics.IOutputAllocator,
     basics.IProgressMonitor,
     basics.MemoryPoolType,
+    basics.ProfilingVerbosity,
     basics.TensorFormat,
     basics.TensorIOMode,
     basics.TensorLocation,
@@ -37,7 +38,20 @@ _SHARED = (
     contexts.IExecutionContext,
     engines.ICudaEngine,
     engines.IRuntimeConfig,
+    helpers.Dims2,
+    helpers.Dims3,
+    helpers.Dims4,
+    helpers.Logger,
+    helpers.nptype,
+    helpers.volume,
 )
+# The stub computes the same whatever is set.
+_FLAGS = "TF32 DEBUG GPU_FALLBACK REFIT DISABLE_TIMING_CACHE SPARSE_WEIGHTS DIRECT_IO"
+_MORE_FLAGS = {
+    "10": "FP16 BF16 INT8 FP8 OBEY_PRECISION_CONSTRAINTS PREFER_PRECISION_CONSTRAINTS",
+    "11": "",
+    "rtx": "REQUIRE_USER_ALLOCATION",
+}
 
 
 class IPluginRegistry(basics.Part):
@@ -60,12 +74,14 @@ def new_module(machine: basics.Machine, flavor: str) -> ModuleType:
     for kind in (building.Builder, building.OnnxParser, engines.Runtime, IPluginRegistry):
         setattr(module, kind.__name__, type(kind.__name__, (kind,), bound))
     enums: dict[str, Any] = {
-        "BuilderFlag": {"10": "TF32 FP16", "11": "TF32", "rtx": "TF32 REQUIRE_USER_ALLOCATION"}[
-            flavor
-        ],
-        "NetworkDefinitionCreationFlag": {"STRONGLY_TYPED": int(flavor == "10")},
+        "BuilderFlag": f"{_FLAGS} {_MORE_FLAGS[flavor]}",
+        "NetworkDefinitionCreationFlag": {"STRONGLY_TYPED": 0}
+        if flavor != "10"
+        else {"EXPLICIT_BATCH": 0, "STRONGLY_TYPED": 1},
     }
     vars(module).update({title: IntEnum(title, members) for title, members in enums.items()})
+    if flavor == "10":
+        module.Builder.platform_has_fast_fp16 = module.Builder.platform_has_fast_int8 = True
     if flavor == "rtx":
         module.IExecutionContext = contexts.RtxContext
         module.IRuntimeConfig = engines.RtxRuntimeConfig
@@ -82,6 +98,10 @@ def new_module(machine: basics.Machine, flavor: str) -> ModuleType:
             registry._logger = logger
         return True
 
+    def lacks(attribute: str) -> NoReturn:
+        raise AttributeError(f"fdhw's stand-in for {name} {version} has no {attribute!r}")
+
+    module.__getattr__ = lacks
     module.init_libnvinfer_plugins = init_libnvinfer_plugins
     module.get_plugin_registry = lambda: registry
     return cast(ModuleType, module)
