@@ -9,6 +9,7 @@ import numpy as np
 
 from fdhw import conversions, dtypes
 from fdhw.errors import Error, InputError
+from fdhw.interrupts import pass_on
 
 HostArray = np.ndarray[Any, np.dtype[Any]]
 
@@ -27,6 +28,7 @@ def as_host_array(value: Any, what: str) -> HostArray:
     except Error:
         raise
     except Exception as error:  # raised by another library's export, so of any type
+        pass_on(error)
         raise InputError(f"{what}: a {type(value).__name__} could not be read: {error}") from error
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import math
+import mmap
 import os
 import zipfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -12,12 +13,14 @@ from typing import IO, BinaryIO, Literal
 
 import numpy as np
 
+from fdhw.cli import pictures
 from fdhw.cli.text import counted, shape_text
 from fdhw.dtypes import is_extended
 from fdhw.errors import InputError
 from fdhw.files import atomic_write
 from fdhw.host import HostArray
-from fdhw.info import TensorInfo
+from fdhw.info import Quantization, TensorInfo
+from fdhw.interrupts import pass_on
 from fdhw.shapes import Shape
 
 _NPY_MAGIC = np.lib.format.MAGIC_PREFIX
@@ -26,7 +29,7 @@ _RAW_SUFFIXES = (".bin", ".raw")
 
 
 class ArrayFile:
-    """A ``.npy``, a ``.npz``, or raw bytes in a file named ``.bin`` or ``.raw``."""
+    """A ``.npy``, a ``.npz``, raw bytes in a file named ``.bin`` or ``.raw``, or a picture."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -75,16 +78,22 @@ class ArrayFile:
             + (f": say which with --input-shape {tensor.name}=SHAPE" if is_unclear else "")
         )
 
-    def _kind(self, head: bytes) -> Literal["npy", "npz", "raw"]:
+    def picture(self) -> HostArray:
+        """Return the pixels of a picture. The file is mapped, as it may be huge and no picture."""
+        with self._open() as stream:
+            data = self._piped or mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+            return pictures.decode(data)
+
+    def _kind(self, head: bytes) -> Literal["npy", "npz", "raw", "picture"]:
         if head == _NPY_MAGIC:
             return "npy"
         if self.path.lower().endswith(_RAW_SUFFIXES):
             return "raw"
         if head.startswith(_ZIP_MAGICS):
             return "npz"
-        raise ValueError(
-            "it is not a .npy or a .npz, nor named .bin as raw data is" if head else "it is empty"
-        )
+        if not head:
+            raise ValueError("it is empty")
+        return "picture"  # if anything: only OpenCV knows the formats
 
     @contextmanager
     def _open(self) -> Iterator[BinaryIO]:
@@ -97,6 +106,7 @@ class ArrayFile:
                     self._piped = stream.read()
             yield io.BytesIO(self._piped)
         except Exception as error:  # numpy, zipfile and zlib have many ways to say "damaged"
+            pass_on(error)
             reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
             raise InputError(f"cannot read {self.path}: {reason[:300]}") from None
 
@@ -123,7 +133,8 @@ def is_npz(path: str) -> bool:
     try:
         with zipfile.ZipFile(path) as archive:
             return all(name.endswith(".npy") for name in archive.namelist())
-    except (OSError, ValueError, zipfile.BadZipFile, NotImplementedError):
+    except (OSError, ValueError, zipfile.BadZipFile, NotImplementedError) as error:
+        pass_on(error)
         return path.lower().endswith(".npz")
 
 
@@ -143,6 +154,13 @@ def read_prewarm_set(
 def widened(array: HostArray) -> HostArray:
     """Return bfloat16 and fp8 as float32, which holds them exactly and which a file can name."""
     return array.astype(np.float32) if is_extended(array.dtype) else array
+
+
+def real_numbers(array: HostArray, quantization: Quantization | None) -> HostArray:
+    """Return the numbers that a tensor stands for, in a dtype that numpy can compute with."""
+    if quantization is None:
+        return widened(array)
+    return (array.astype(np.float64) - quantization.zero_point) * quantization.scale
 
 
 def write_npz(path: str, arrays: Mapping[str, HostArray]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from fdhw.cli import flags, inputs
+from fdhw.cli import flags, inputs, pictures
 from fdhw.cli.command import Command, Report
 from fdhw.cli.models import open_model
 from fdhw.cli.text import counted, shape_text, table, time_text
@@ -20,7 +20,7 @@ _STATISTICS = ("min", "median", "mean", "p90", "p99")
 @flags.with_flags()
 @click.command(
     cls=Command,
-    params=[flags.INPUT_SHAPE],
+    params=[flags.INPUT_SHAPE, *pictures.FLAGS],
     help=f"Time a model, on made-up inputs if given none.\n\n{inputs.HELP}",
 )
 @click.argument("model")
@@ -37,6 +37,9 @@ def bench(
     input_shapes: Mapping[str, Shape] | None,
     **options: Any,
 ) -> Report:
+    preparation = pictures.Preparation(pictures.take_flags(options))
+    if not arguments:
+        pictures.refuse_flags(preparation.flags)
     simulated = options["simulator"]
     if warmup is None:
         warmup = 1 if simulated else 50
@@ -44,7 +47,7 @@ def bench(
         repeats = 5 if simulated else 100
     with open_model(model, flags.given(options)) as loaded:
         if arguments:
-            arrays = inputs.read_inputs(loaded, arguments, input_shapes)
+            arrays, _ = inputs.read_inputs(loaded, arguments, input_shapes, preparation)
         else:
             arrays = inputs.make_inputs(loaded, input_shapes)
         result = loaded.benchmark(

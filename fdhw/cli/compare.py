@@ -8,16 +8,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import click
-import numpy as np
 
 import fdhw
 from fdhw import InputError, Quantization, TensorInfo
-from fdhw.cli import comparison, flags, inputs
-from fdhw.cli.array_files import ArrayFile, is_npz, widened
+from fdhw.cli import comparison, flags, inputs, pictures
+from fdhw.cli.array_files import ArrayFile, is_npz, real_numbers, widened
 from fdhw.cli.command import Command, Report
 from fdhw.cli.comparison import Difference
 from fdhw.cli.models import backend_of, has_option, open_model
 from fdhw.cli.onnx_reference import OnnxReference
+from fdhw.cli.pictures import Picture, Preparation
 from fdhw.cli.text import bar, counted, table
 from fdhw.host import HostArray
 from fdhw.shapes import Shape
@@ -34,7 +34,8 @@ _FOR_THE_SAME_BACKEND = ("backend", "device", "library", "network", "cl_path")
 _HELP = f"""Check a model's outputs against a reference. The exit status is 1 on a mismatch.
 
 REFERENCE is another model, or a .npz of outputs. An ONNX reference runs on ONNX Runtime, on the
-CPU. Two values match if they differ by at most atol + rtol * |reference|.
+CPU. Two values match if they differ by at most atol + rtol * |reference|. A picture is prepared for
+each model, and one that takes plain uint8 is taken to have the mean and std built in.
 
 {inputs.HELP}"""
 
@@ -48,14 +49,13 @@ class Tensor:
 
     def real(self) -> HostArray:
         """Return the numbers that the array stands for."""
-        if self.quantization is None:
-            return widened(self.array)
-        scale, zero_point = self.quantization.scale, self.quantization.zero_point
-        return (self.array.astype(np.float64) - zero_point) * scale
+        return real_numbers(self.array, self.quantization)
 
 
 @flags.with_flags()
-@click.command(cls=Command, params=[flags.INPUT_SHAPE], help=_HELP)
+@click.command(
+    cls=Command, params=[flags.INPUT_SHAPE, *pictures.FLAGS, *pictures.REFERENCE_FLAGS], help=_HELP
+)
 @click.argument("model")
 @click.argument("reference")
 @click.argument("arguments", metavar="INPUT...", nargs=-1)
@@ -74,19 +74,27 @@ def compare(
         if not 0 <= tolerance < math.inf:
             raise InputError(f"{name} must be a finite number from 0 up, not {tolerance}")
     stored = is_npz(reference)
+    preparation = Preparation(pictures.take_flags(options), adapts=True)
+    differing = pictures.take_flags(options, pictures.REFERENCE_FLAGS)
+    if stored:
+        pictures.refuse_flags(differing, "the reference is not a model")
     our_options, their_options = flags.given(options), None
     if not stored and not OnnxReference.recognizes(fdhw.Source(reference)):
         our_options, their_options = _share_options(model, reference, our_options)
 
     with open_model(model, our_options) as loaded:
-        arrays = inputs.read_inputs(loaded, arguments, input_shapes)
+        arrays, photos = inputs.read_inputs(loaded, arguments, input_shapes, preparation)
+        if not photos:
+            pictures.refuse_flags(differing)
         given = _tensors(loaded.inputs, arrays)
         results = loaded.infer(arrays)  # first: some models learn their outputs from it
         ours = _tensors(loaded.outputs, results)
     if stored:
         theirs = _stored_outputs(reference, ignored=given.keys() - ours.keys())
     else:
-        theirs = _reference_outputs(reference, their_options, given)
+        theirs = _reference_outputs(
+            reference, their_options, given | photos, preparation.for_reference(differing)
+        )
 
     pairs = comparison.pair(_shapes(ours), _shapes(theirs))
     if not pairs:
@@ -151,7 +159,10 @@ def _stored_outputs(path: str, ignored: set[str]) -> dict[str, Tensor]:
 
 
 def _reference_outputs(
-    path: str, options: Options | None, given: Mapping[str, Tensor]
+    path: str,
+    options: Options | None,
+    given: Mapping[str, Tensor | Picture],
+    preparation: Preparation,
 ) -> dict[str, Tensor]:
     with OnnxReference(path, cast=True) if options is None else open_model(path, options) as model:
         names = [tensor.name for tensor in model.inputs]
@@ -163,8 +174,11 @@ def _reference_outputs(
         feed = {}
         for tensor in model.inputs:
             value = given[origins.get(tensor.name, tensor.name)]
-            same_scale = value.quantization == tensor.quantization
-            feed[tensor.name] = value.array if same_scale else value.real()
+            if isinstance(value, Picture):
+                feed[tensor.name] = preparation.apply(value.pixels, tensor, like=value).array
+            else:
+                same_scale = value.quantization == tensor.quantization
+                feed[tensor.name] = value.array if same_scale else value.real()
         try:
             results = model.infer(feed)
         except InputError as error:

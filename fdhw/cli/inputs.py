@@ -9,18 +9,25 @@ import numpy as np
 
 from fdhw import Backend, InputError, TensorInfo
 from fdhw.cli.array_files import ArrayFile
+from fdhw.cli.pictures import Picture, Preparation, refuse_flags
 from fdhw.dtypes import is_float
 from fdhw.host import HostArray
 from fdhw.shapes import Shape, byte_size
 
-HELP = """An INPUT is a .npy, for the next input in order; a .npz, whose arrays go to the inputs of
-the same name; name=file.npy; or name=file.bin, raw bytes in the model's dtype."""
+HELP = """An INPUT is a picture or a .npy, for the next input in order; a .npz, whose arrays go to
+the inputs of the same name; name=file; or name=file.bin, raw bytes in the model's dtype."""
 
 
 def read_inputs(
-    model: Backend, arguments: Sequence[str], shapes: Mapping[str, Shape] | None
-) -> dict[str, HostArray]:
-    """Return every input of ``model``. ``name=file`` outranks a ``.npz``'s array of that name."""
+    model: Backend,
+    arguments: Sequence[str],
+    shapes: Mapping[str, Shape] | None,
+    preparation: Preparation,
+) -> tuple[dict[str, HostArray], dict[str, Picture]]:
+    """Return every input of ``model``, and those that are pictures.
+
+    ``name=file`` outranks a ``.npz``'s array of that name.
+    """
     tensors = {tensor.name: tensor for tensor in model.inputs}
     _check_names(model, shapes)
     named: dict[str, ArrayFile] = {}
@@ -40,14 +47,23 @@ def read_inputs(
         raise InputError(f"no input is left for {in_order[len(left)].path}; {_takes(model)}")
     if len(in_order) < len(left):
         raise InputError(f"input {left[len(in_order)]!r} is missing; {_takes(model)}")
+    pictures = {}
     for name, file in (named | dict(zip(left, in_order, strict=True))).items():
-        arrays[name] = _read(model, file, tensors[name], (shapes or {}).get(name))
+        shape = (shapes or {}).get(name)
+        if file.kind == "picture":
+            pixels = file.picture()
+            pictures[name] = preparation.apply(pixels, _for_picture(model, tensors[name], shape))
+            arrays[name] = pictures[name].array
+        else:
+            arrays[name] = _read(model, file, tensors[name], shape)
+    if not pictures:
+        refuse_flags(preparation.flags)
     for name, shape in (shapes or {}).items():
         if arrays[name].shape != shape:
             raise InputError(
                 f"input {name!r} has shape {arrays[name].shape}, but --input-shape says {shape}"
             )
-    return {name: arrays[name] for name in tensors}
+    return {name: arrays[name] for name in tensors}, pictures
 
 
 def make_inputs(model: Backend, shapes: Mapping[str, Shape] | None) -> dict[str, HostArray]:
@@ -115,15 +131,34 @@ def _read(model: Backend, file: ArrayFile, tensor: TensorInfo, shape: Shape | No
     return file.arrays([name])[name]
 
 
+def _for_picture(model: Backend, tensor: TensorInfo, shape: Shape | None) -> TensorInfo:
+    """Return ``tensor`` with one shape: ``shape``, or else the preferred one."""
+    if shape is None:
+        shape = _preferred_shape(model, tensor)
+        if shape is None or (len(shape) in (3, 4) and -1 in shape[-3:]):
+            raise InputError(
+                f"the model does not say how large a picture input {tensor.name!r} takes: "
+                f"give a shape, such as --input-shape {tensor.name}=1x3x224x224"
+            )
+        if len(shape) == 4 and shape[0] == -1:
+            shape = (1, *shape[1:])
+    return TensorInfo(tensor.name, shape, tensor.dtype, tensor.quantization)
+
+
 def _usual_shape(model: Backend, tensor: TensorInfo) -> Shape | None:
-    """Return the shape that the model was compiled for, or else 1 for each size that varies."""
+    """Return the preferred shape, with 1 for each size that still varies."""
+    shape = _preferred_shape(model, tensor)
+    return shape and tuple(1 if size == -1 else size for size in shape)
+
+
+def _preferred_shape(model: Backend, tensor: TensorInfo) -> Shape | None:
+    """Return the shape that the model was compiled for, or else the declared one."""
     if compiled := _stage_shapes(model, tensor):
         return compiled[0]
     if tensor.shape is None or -1 not in tensor.shape:
         return tensor.shape
     bounds = getattr(model, "ranges", {}).get(tensor.name)
-    shape = tensor.shape if bounds is None else bounds.opt
-    return tuple(1 if size == -1 else size for size in shape)
+    return tensor.shape if bounds is None else tuple(bounds.opt)
 
 
 def _stage_shapes(model: Backend, tensor: TensorInfo) -> list[Shape]:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import click
 import numpy as np
 
-from fdhw import TensorInfo
-from fdhw.cli import flags, inputs
+from fdhw import InputError, TensorInfo
+from fdhw.cli import flags, inputs, pictures
 from fdhw.cli.array_files import check_destination, widened, write_npz
+from fdhw.cli.classes import Class, Ranking
 from fdhw.cli.command import Command, Report
 from fdhw.cli.models import open_model
 from fdhw.cli.text import counted, shape_text, table
@@ -21,34 +22,56 @@ _MOST_VALUES_SHOWN = 100
 
 
 @flags.with_flags()
-@click.command(cls=Command, params=[flags.INPUT_SHAPE], help=f"Run a model once.\n\n{inputs.HELP}")
+@click.command(
+    cls=Command,
+    params=[flags.INPUT_SHAPE, *pictures.FLAGS],
+    help=f"Run a model once.\n\n{inputs.HELP}",
+)
 @click.argument("model")
 @click.argument("arguments", metavar="INPUT...", nargs=-1)
 @click.option("-o", "--output", metavar="OUT.npz", help="Save the outputs instead of showing them.")
+@click.option("--top", type=int, metavar="N", help="Show the N best classes.")
+@click.option(
+    "--labels",
+    metavar="FILE",
+    help="Their names, one on each line. Default: NAME.labels, or the model's metadata.",
+)
 def run(
     model: str,
     arguments: tuple[str, ...],
     output: str | None,
+    top: int | None,
+    labels: str | None,
     input_shapes: Mapping[str, Shape] | None,
     **options: Any,
 ) -> Report:
+    preparation = pictures.Preparation(pictures.take_flags(options))
+    if top is None and labels is not None:
+        raise InputError("--labels has no effect without --top")
+    ranking = None if top is None else Ranking(top, model, labels)
     if output is not None:
-        check_destination(output, [model, *inputs.files_in(arguments)])
+        check_destination(output, [model, labels or "", *inputs.files_in(arguments)])
     with open_model(model, flags.given(options)) as loaded:
-        results = loaded.infer(inputs.read_inputs(loaded, arguments, input_shapes))
+        arrays, _ = inputs.read_inputs(loaded, arguments, input_shapes, preparation)
+        results = loaded.infer(arrays)
         summaries = [_summary(tensor, results[tensor.name]) for tensor in loaded.outputs]
+        tensors, metadata = loaded.outputs, loaded.metadata
 
+    if output is not None:
+        write_npz(output, results)
+    best = {} if ranking is None else ranking.rank(tensors, results, metadata)
+    for summary in summaries:
+        if summary["name"] in best:
+            summary["top"] = best[summary["name"]]
     if output is None:
         data = [summary | {"values": widened(results[summary["name"]])} for summary in summaries]
         return Report({"outputs": data}, [line for each in data for line in _shown(each)][:-1])
-    write_npz(output, results)
     rows = [
         (name, widened(array).dtype, shape_text(array.shape)) for name, array in results.items()
     ]
-    return Report(
-        {"outputs": summaries, "path": output},
-        [f"Wrote {counted(len(results), 'output')} to {output}", *table(rows, indent=2)],
-    )
+    lines = [f"Wrote {counted(len(results), 'output')} to {output}", *table(rows, indent=2)]
+    lines += [line for name in best for line in ("", name, *_best_shown(best[name]))]
+    return Report({"outputs": summaries, "path": output}, lines)
 
 
 def _summary(tensor: TensorInfo, result: HostArray) -> dict[str, Any]:
@@ -70,6 +93,9 @@ def _summary(tensor: TensorInfo, result: HostArray) -> dict[str, Any]:
 
 def _shown(output: Mapping[str, Any]) -> Iterator[str]:
     yield f"{output['name']}  {output['dtype']}  {shape_text(output['shape'])}"
+    if "top" in output:
+        yield from [*_best_shown(output["top"]), ""]
+        return
     facts = [
         f"{key} {output[key]:.6g}" for key in ("min", "max", "mean") if output[key] is not None
     ]
@@ -91,3 +117,17 @@ def _shown(output: Mapping[str, Any]) -> Iterator[str]:
     lines = [f"  {line}" for line in values.splitlines() if line]
     yield from lines if len(lines) <= 12 else [*lines[:5], "   ...", *lines[-5:]]
     yield ""
+
+
+def _best_shown(rows: Sequence[Sequence[Class]]) -> list[str]:
+    cells = [
+        (
+            *([f"row {place}" if each is row[0] else ""] if len(rows) > 1 else []),
+            f"{each.score:#9.4g}",
+            f"{each.index:>5}",
+            each.label or "",
+        )
+        for place, row in enumerate(rows)
+        for each in row
+    ]
+    return table(cells, indent=2)

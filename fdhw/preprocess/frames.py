@@ -9,6 +9,7 @@ import numpy as np
 
 from fdhw.errors import InputError
 from fdhw.host import HostArray, as_host_array
+from fdhw.interrupts import pass_on
 from fdhw.preprocess.placement import Size
 from fdhw.shapes import Shape
 
@@ -77,7 +78,6 @@ def _pil_pixels(image: Any, what: str) -> HostArray:
             image.load()  # or numpy may hide an error in decoding
             return np.asarray(image)
         return np.asarray(image.convert("RGBA"))[:, :, :3]  # for "RGB", a palette's alpha warns
-    except TimeoutError:
-        raise
     except (OSError, ValueError) as error:
+        pass_on(error)
         raise InputError(f"{what} could not be read: {error}") from error

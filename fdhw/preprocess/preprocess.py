@@ -55,6 +55,11 @@ class Preprocess:
         )
         self._painter = Painter(self._recipe)
 
+    @property
+    def size(self) -> tuple[int, int]:
+        """The height and width of the picture that the model sees."""
+        return self._recipe.size
+
     def __call__(self, frames: object, *, out: Any = None) -> Any:
         """Return the tensor for a frame, or for a list of them: ``out``, or a new array."""
         recipe = self._recipe

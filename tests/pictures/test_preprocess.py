@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import fdhw
-from fdhw import InputError, Quantization, TensorInfo, testing
-from fdhw.preprocess import Preprocess, pixels
+from fdhw import InputError, Preprocess, Quantization, TensorInfo, testing
+from fdhw.preprocess import pixels
 from fdhw.testing import layouts
 from tests.conversions import in_numpy
 from tests.core.references import FEWER
