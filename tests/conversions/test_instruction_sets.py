@@ -228,6 +228,17 @@ def test_layouts(on_each_instruction_set, dtype, casts, shape, data):
     check_view(on_each_instruction_set, source, result, in_numpy.cast(array, target, "x"))
 
 
+def test_pixels_to_planes_and_back_at_every_length_beside_a_vectors(on_each_instruction_set):
+    for dtype in (SMALL[1], SMALL[3], F32, F64):
+        for count, step in itertools.product(range(1, 64 // dtype.itemsize + 2), (1, -1)):
+            planes = shifted(np.arange(3 * count).astype(dtype).reshape(3, 1, count), count % 16)
+            pixels = conversions.as_planes(shifted(np.zeros((1, count, 3), dtype), 1))[::step]
+            expected = planes.copy()
+            check_view(on_each_instruction_set, planes, pixels, expected)
+            pixels[...] = expected
+            check_view(on_each_instruction_set, pixels, planes, expected)
+
+
 @FEWER
 @given(st.sampled_from([F32, F16, BF16, *SMALL]), images([3, 3, 1]), st.data())
 def test_normalising(on_each_instruction_set, dtype, shape, data):
