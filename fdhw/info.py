@@ -74,11 +74,15 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class NetworkInfo:
-    """One network of a model. Each compiled stage maps input names to shapes."""
+    """One network of a model. Each compiled stage maps input names to shapes.
+
+    ``axis_names`` has, for a tensor whose file names any axis, a name or ``""`` for each.
+    """
 
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     stages: tuple[dict[str, Shape], ...] = ()
+    axis_names: dict[str, tuple[str, ...]] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)
