@@ -7,7 +7,8 @@ import fdhw
 from tests.support import DIGITS, ROOT, run_python
 
 LAYERS = {"cuda": 1, "formats": 1, "paddle_mobile": 1, "sophgo": 1, "backends": 2, "cli": 3}
-HEAVY = {"cuda", "google", "hypothesis", "ml_dtypes", "onnx", "pytest", "torch"}
+DRIVERS = {"cuda", "paddle_mobile", "sophgo"}
+HEAVY = {"cv2", "cuda", "google", "hypothesis", "ml_dtypes", "onnx", "pytest", "torch"}
 HEAVY |= {"onnxruntime", "tensorrt", "tensorrt_lean", "tensorrt_rtx"}
 
 
@@ -40,7 +41,8 @@ def test_looking_at_a_bmodel_loads_no_other_vendor():
 
 def test_every_exported_name_exists_and_loads_nothing_heavy():
     assert not packages(loaded_by("from fdhw import *")) & HEAVY
-    assert set(fdhw.__all__) <= set(dir(fdhw))
+    exported = [getattr(fdhw, name).__name__.rpartition(".")[2] for name in fdhw.__all__]
+    assert exported == fdhw.__all__
     with pytest.raises(AttributeError):
         fdhw.no_such_name  # noqa: B018
 
@@ -59,12 +61,15 @@ def imported(node):
     return [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
 
 
-def test_imports_point_one_way():
+def test_imports_point_one_way_and_no_driver_imports_another():
     wrong = []
     for parts, nodes in product_files():
         for name in (name for node in nodes for name in imported(node)):
             package, target, *_ = *name.split("."), ""
             upwards = LAYERS.get(target, 0) > LAYERS.get(parts[0], 0) or target == "testing"
-            if (package == "fdhw" and upwards) or (package == "cffi" and parts[0] == "backends"):
+            sideways = target != parts[0] and {target, parts[0]} <= DRIVERS
+            if (package == "fdhw" and (upwards or sideways)) or (
+                package == "cffi" and parts[0] == "backends"
+            ):
                 wrong.append(f"{'.'.join(parts)} imports {name}")
     assert not wrong
