@@ -1,8 +1,8 @@
-"""What ``isolate=True`` adds to a call, beside its target: 150 us plus two memory copies.
+"""What ``isolate=True`` adds to a call, beside its target: 150 us plus 1.5 times its copies.
 
 The model only copies its input. One backend writes into the array that it is given, as those for
 accelerators do. The other returns arrays of its own, as torch and ONNX Runtime do, and
-so needs a third copy.
+so needs a third copy. The half is for copies that cross from one core's cache to another's.
 """
 
 from __future__ import annotations
@@ -41,13 +41,16 @@ class Copy(fdhw.Backend):
         return out
 
 
-def with_two_copies(model: fdhw.Backend, x: Any) -> Callable[[], None]:
-    """Copy the input and the result too, so that as much passes through the caches."""
-    before, after = np.empty_like(x), np.empty_like(x)
+def with_copies(model: fdhw.Backend, x: Any, count: int) -> Callable[[], None]:
+    """Make the copies that isolation must, so that as much passes through the caches."""
+    before, *after = (np.empty_like(x) for _ in range(count))
 
     def call() -> None:
         before[...] = x
-        after[...] = model.infer(before)["y"]
+        result = model.infer(before)["y"]
+        for copy in after:
+            copy[...] = result
+            result = copy
 
     return call
 
@@ -66,13 +69,14 @@ def main() -> int:
                     {
                         "in this process": partial(plain.infer, x),
                         "isolated": partial(isolated.infer, x),
-                        "in this process, with two copies": with_two_copies(plain, x),
+                        "in this process, with the copies": with_copies(plain, x, 3 - in_place),
                     },
                     calls=calls,
                 )
                 show(f"{label} in and out, results {title}", seconds)
-                beyond = (seconds["isolated"] - seconds["in this process, with two copies"]) * 1e6
-                met.append(judge("microseconds added beyond two copies", beyond, at_most=150))
+                plain_us, isolated_us, copying_us = (each * 1e6 for each in seconds.values())
+                allowed = round(150 + 1.5 * (copying_us - plain_us))
+                met.append(judge("microseconds added", isolated_us - plain_us, at_most=allowed))
     return 0 if all(met) else 1
 
 

@@ -48,7 +48,7 @@ class Device(Resource, ABC):
         self.memory = memory
         self.space = space
         self.closes_when_unused = False  # true for one that a backend opened
-        self._users: list[None] = []
+        self._users: set[int] = set()
         self._has_closed_user = False
         super().__init__(parent)
 
@@ -195,11 +195,12 @@ class Device(Resource, ABC):
             open_device: Callable[..., Self] = cls
             device = open_device(cls.parse_index(choice), **options)
             device.closes_when_unused = True
-        device.add_user()
+        user = object()
         try:
+            device.add_user(user)
             yield device
         finally:
-            device._users.pop()
+            device._users.discard(id(user))
             if device.closes_when_unused and not device._users:
                 device.close()
 
@@ -214,13 +215,13 @@ class Device(Resource, ABC):
             return integer("device", choice)
         raise InputError(f"device must be a {cls.kind} device or its index, not {choice!r}")
 
-    def add_user(self) -> None:
+    def add_user(self, user: object) -> None:
         """Count one more backend on this device."""
-        self._users.append(None)
+        self._users.add(id(user))
 
-    def remove_user(self, *, collected: bool) -> None:
+    def remove_user(self, user: object, *, collected: bool) -> None:
         """Count one less. A backend that was only ``collected`` closes no array that is in use."""
-        self._users.pop()
+        self._users.discard(id(user))
         self._has_closed_user |= not collected
         if self.closes_when_unused and self._has_closed_user and not self._users:
             if collected:

@@ -4,6 +4,7 @@ import hypothesis
 import pytest
 
 import fdhw
+from fdhw.testing import process
 from tests.support import missing
 
 _common = {
@@ -26,5 +27,7 @@ def pytest_runtest_setup(item):
             missing(str(error))
     if item.get_closest_marker("gpu") and not fdhw.cuda.devices():
         pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("silicon") and process.kind():
+        pytest.skip("needs real silicon")
     if item.get_closest_marker("paddle_mobile") and not os.environ.get("FDHW_PADDLE_MOBILE"):
         pytest.skip("FDHW_PADDLE_MOBILE is not set")

@@ -65,7 +65,7 @@ class Backend(SerialResource, ABC):
         with catalog.acquire_device("cpu" if device is None else device) as self._device:
             self.declare(inputs, outputs)
             super().__init__(self._device)
-            self._device.add_user()
+            self._device.add_user(self)
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -279,7 +279,7 @@ class Backend(SerialResource, ABC):
         try:
             self.on_close()
         finally:
-            self._device.remove_user(collected=self.__collected)
+            self._device.remove_user(self, collected=self.__collected)
 
     def __del__(self) -> None:
         self.__collected = True

@@ -134,6 +134,7 @@ def test_two_clones_on_a_gpu_share_an_engine_and_have_their_own_streams():
 
 
 @pytest.mark.gpu
+@pytest.mark.silicon
 def test_one_clone_copies_and_runs_while_the_other_computes(monkeypatch):
     """One clone's stream is kept busy with a long kernel, and the other's calls still finish."""
     import torch

@@ -1,0 +1,209 @@
+"""Interrupt each point of an object's whole life: ``python -m tests.fuzz.interrupted SUBJECT``.
+
+It has a process to itself, since an interrupted load or close may leak, and must still exit.
+"""
+
+import contextlib
+import faulthandler
+import gc
+import itertools
+import os
+import sys
+from functools import partial
+
+import numpy as np
+
+import fdhw
+from fdhw import testing
+from tests.embedding import toy
+from tests.interrupts import sweep
+from tests.support import DIGITS
+
+IS_LONG = os.environ.get("HYPOTHESIS_PROFILE") == "long"
+TURNS = itertools.count()
+
+
+def images(batch):
+    """Return other values each time, so that a stale result is a wrong one."""
+    return np.random.default_rng(next(TURNS)).integers(1, 99, (batch, 1, 8, 8)).astype("f")
+
+
+def scores(images):
+    return images.reshape(len(images), 64)[:, :10] * 2
+
+
+def only(results):
+    [result] = results.values()
+    return np.asarray(result)
+
+
+def on_stub(name):
+    stub = getattr(testing, f"stub_{name}")(log=False).__enter__()
+    stub.compute = lambda inputs: scores(inputs["image"])
+    return stub
+
+
+class Life:
+    """The sweeps of one subject. ``every`` thins out those whose points are dear."""
+
+    def __init__(self, stub=None, every=1):
+        self.stub, self.every = stub, 1 if IS_LONG else every
+
+    def sweep(self, title, action, check, **options):
+        def check_all():
+            faulthandler.dump_traceback_later(40, exit=True)  # a deadlock must fail the run
+            check()
+            assert not (self.stub and self.stub.violations), self.stub.violations
+
+        for offset, kind in enumerate((TimeoutError, KeyboardInterrupt)):
+            chosen = slice(offset * self.every // 2, None, self.every)
+            count = sweep(action, kind, check_all, chosen=chosen, **options)
+            assert count, f"{title} has no points"
+            print(title, kind.__name__, count, flush=True)
+
+    def ends(self, open_one, use, clones=False):
+        """Sweep opening and closing. Afterwards another one must work, and this one close."""
+
+        made = []
+
+        def works():
+            with open_one() as another:
+                use(another)
+
+        def finish(check):
+            for each in made:
+                with contextlib.suppress(fdhw.Error):
+                    use(each)
+                each.close()
+            check()
+
+        def prepare():
+            made[:] = [open_one()]
+            use(made[0])
+
+        check = partial(finish, works)
+        self.sweep("load", lambda: made.append(open_one()), check, prepare=made.clear)
+        self.sweep("close", lambda: made[0].close(), check, prepare=prepare)
+        if clones:
+            with open_one() as first:
+                check = partial(finish, partial(use, first))
+                self.sweep("clone", lambda: made.append(first.clone()), check, prepare=made.clear)
+
+    def model(self, load, sample=images, expected=scores):
+        def use(model):
+            for batch in (10, 1):
+                x = sample(batch)
+                np.testing.assert_array_equal(only(model.infer(x)), expected(x))
+
+        def into(x):
+            out = np.empty_like(expected(x))
+            model.infer(x, out=out)
+
+        with load() as model:
+            check = partial(use, model)
+            for batch in (1, 10):  # the shape of the last call, and then another
+                self.sweep("infer", lambda n=batch: model.infer(sample(n)), check)
+            self.sweep("infer into", lambda: into(sample(10)), check)
+        if self.stub:
+            gc.collect()
+            assert not self.stub.allocations + self.stub.handles, "an interrupted infer leaks"
+        with load() as model:
+
+            def check_both():
+                x = sample(10)
+                np.testing.assert_array_equal(only(model.enqueue(x)), expected(x))
+                use(model)
+
+            def enqueue():
+                results = model.enqueue(sample(10))
+                model.enqueue(sample(10), out=results)
+                model.synchronize()
+
+            self.sweep("enqueue", enqueue, check_both)
+        self.ends(load, use, clones=True)
+
+    def device(self, open_device):
+        def use(device):
+            x = images(2)
+            with device.upload(x) as first, device.empty(x.shape, x.dtype) as second:
+                second.fill(0)
+                second[1:].copy_from(first[:1])
+                np.testing.assert_array_equal(second.numpy(), [x[0] * 0, x[0]])
+
+        with open_device() as device:
+            self.sweep("arrays", partial(use, device), partial(use, device))
+        self.ends(open_device, use)
+
+
+def sophgo():
+    life = Life(on_stub("sophgo"))
+    life.model(partial(fdhw.load, DIGITS / "digits.bmodel"))
+    life.device(fdhw.sophgo.Device)
+
+
+def any_batch():
+    load = partial(fdhw.load, DIGITS / "digits.bmodel", any_batch=True)
+    Life(on_stub("sophgo"), every=3).model(load, lambda batch: images(batch + 3))
+
+
+def cuda():
+    Life(on_stub("cuda")).device(fdhw.cuda.Device)
+
+
+def tensorrt():
+    shapes = {"image": [(batch, 1, 8, 8) for batch in (1, 4, 10)]}
+    load = partial(fdhw.load, DIGITS / "digits.onnx", shapes=shapes, cache=False)
+    Life(on_stub("tensorrt"), every=3).model(load)
+
+
+def paddle_mobile():
+    Life(on_stub("paddle_mobile"), every=5).model(partial(fdhw.load, DIGITS / "fluid"))
+
+
+def poros():
+    import torch
+
+    class Scores(torch.nn.Module):
+        def forward(self, image):
+            return image.flatten(1)[:, :10] * 2
+
+    source = torch.jit.trace(Scores(), torch.ones(1, 1, 8, 8)).save_to_buffer()
+    prewarm = [(images(1),), (images(10),)]
+    Life(every=8).model(partial(fdhw.load, source, device="cpu", engine="torch", prewarm=prewarm))
+
+
+def isolation():
+    def rows(count):
+        return toy.rows(count, next(TURNS))
+
+    Life(every=25).model(partial(toy.load, isolate=True, timeout=60), rows, lambda x: x * 2)
+
+
+def pool():
+    open_pool = partial(fdhw.Pool, b"", backend=toy.Toy, devices=[None], per_device=2, queue_size=2)
+
+    def use(pool):
+        batches = [toy.rows(2, next(TURNS)) for _ in range(8)]
+        for x, results in zip(batches, pool.map(batches), strict=True):
+            np.testing.assert_array_equal(results["y"], x * 2)
+        pool.submit(batches[0]).cancel()
+
+    life = Life()
+    with open_pool() as pool:
+        life.sweep("map", partial(use, pool), partial(use, pool))
+    life.ends(open_pool, use)
+
+
+def preprocess():
+    make = partial(fdhw.Preprocess, fdhw.TensorInfo("x", (-1, 3, 8, 8), "float32"), fit="letterbox")
+    frame = np.random.default_rng(0).integers(0, 256, (12, 20, 3), np.uint8)
+    expected, prepare = make()(frame), make()
+    check = lambda: np.testing.assert_array_equal(prepare(frame), expected)  # noqa: E731
+    Life().sweep("prepare", lambda: (make(), prepare([frame[:5], frame])), check)
+
+
+SUBJECTS = [sophgo, any_batch, cuda, tensorrt, paddle_mobile, poros, isolation, pool, preprocess]
+
+if __name__ == "__main__":
+    faulthandler.enable()
+    {subject.__name__: subject for subject in SUBJECTS}[sys.argv[1]]()
