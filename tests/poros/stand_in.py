@@ -13,7 +13,8 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fdhw import cuda, dtypes, testing
-from fdhw.backends.poros import gpu, placement
+from fdhw.backends.poros import placement
+from fdhw.backends.poros.runners import gpu
 from fdhw.backends.poros.tensors import plain
 
 

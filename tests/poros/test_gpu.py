@@ -10,11 +10,11 @@ from torch import nn
 
 import fdhw
 from fdhw import ModelError, testing
-from fdhw.backends.poros import graphs
-from fdhw.backends.poros.guest import quietly
-from fdhw.backends.poros.loading import load_program
-from fdhw.backends.poros.program import Variant
-from fdhw.backends.poros.watching import obstacle_to_capture
+from fdhw.backends.poros.programs.base import Variant
+from fdhw.backends.poros.programs.loading import load_program
+from fdhw.backends.poros.runners import graphs
+from fdhw.backends.poros.runners.watching import obstacle_to_capture
+from fdhw.backends.poros.torch_state import quietly
 from tests.poros import models
 from tests.poros.models import X, exported, only, ramp, scripted
 from tests.poros.stand_in import StandInCuda, torch_on_stub

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 
 import fdhw
 from fdhw.backends import tensorrt
-from fdhw.backends.poros.forward import reference_of
-from fdhw.backends.poros.guest import quietly
-from fdhw.backends.poros.loading import load_program
-from fdhw.backends.poros.lowering import Lowering
+from fdhw.backends.poros.options import PorosOptions
 from fdhw.backends.poros.prewarm import read_prewarm
-from fdhw.backends.poros.program import NotPossibleError
-from fdhw.backends.poros.settings import Options
+from fdhw.backends.poros.programs.base import NotPossibleError
+from fdhw.backends.poros.programs.loading import load_program
+from fdhw.backends.poros.programs.reference import reference_of
+from fdhw.backends.poros.runners.lowering import Lowering
+from fdhw.backends.poros.torch_state import quietly
 from tests.poros import models
 from tests.poros.models import X, exported, ramp, traced
 from tests.support import missing
@@ -27,7 +27,12 @@ def lowering_of(source, sets, **options):
         program = load_program(fdhw.Source(source))
         prewarm = read_prewarm(sets, program.parameters, program.inputs, False)
         program = program.specialized(prewarm)
-        return Lowering(program, prewarm, reference_of(program, prewarm).layout, Options(**options))
+        return Lowering(
+            program,
+            prewarm,
+            reference_of(program, prewarm).structure,
+            PorosOptions(**options).completed(),
+        )
 
 
 def built(lowering):

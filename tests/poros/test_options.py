@@ -10,12 +10,12 @@ from torch import nn
 
 import fdhw
 from fdhw import InputError, UnavailableError
-from fdhw.backends.poros import tuning
-from fdhw.backends.poros.forward import CPU, difference, reference_of
-from fdhw.backends.poros.guest import quietly, tf32_allowed
-from fdhw.backends.poros.loading import load_program
 from fdhw.backends.poros.prewarm import read_prewarm
-from fdhw.backends.poros.program import NotPossibleError, Variant
+from fdhw.backends.poros.programs.base import NotPossibleError, Variant
+from fdhw.backends.poros.programs.loading import load_program
+from fdhw.backends.poros.programs.reference import CPU, difference, reference_of
+from fdhw.backends.poros.runners import tuning
+from fdhw.backends.poros.torch_state import quietly, tf32_allowed
 from tests.poros import models
 from tests.poros.models import X, exported, load, only, ramp, scripted, traced
 from tests.poros.stand_in import Around
@@ -85,7 +85,7 @@ def test_fp16_computes_in_half_and_keeps_the_types(store, make, precision):
     source = store(make())
     with load(source) as full, load(source, fp16=True, prewarm=[(X,)]) as half:
         right, rounded = only(full.infer(X)), only(half.infer(X))
-        assert half._runner._forward.variant.precision == precision
+        assert half._runner.forward.variant.precision == precision
         assert (half.inputs, half.outputs) == (full.inputs, full.outputs)
     assert rounded.dtype == np.float32 and not np.array_equal(right, rounded)
     np.testing.assert_array_equal(rounded, rounded.astype(np.float16))

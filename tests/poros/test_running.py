@@ -68,7 +68,7 @@ def test_learns_from_the_first_call_that_works():
 
 def test_the_first_call_is_already_optimised():
     with load(scripted(nn.Linear(3, 4)), prewarm=[(X,)]) as model:
-        state = model._runner._forward.call.graph
+        state = model._runner.forward.call.graph
         assert not state.findAllNodes("prim::GetAttr")  # frozen
         model.infer(X)
         with models.no_deprecation():
@@ -219,7 +219,7 @@ def test_a_dict_argument_may_come_in_any_order():
 
 def test_a_clone_shares_the_weights_that_freezing_leaves_as_attributes():
     with load(nn.MultiheadAttention(3, 1), prewarm=[(X, X, X)]) as model, model.clone() as twin:
-        ours, theirs = (each._runner._forward.call.owner.in_proj_weight for each in (model, twin))
+        ours, theirs = (each._runner.forward.call.owner.in_proj_weight for each in (model, twin))
         assert ours.data_ptr() == theirs.data_ptr()
 
 
@@ -372,31 +372,25 @@ def test_a_raised_exception_and_a_full_memory_are_reported():
             model.infer(X * 2**55)
 
 
-def test_the_shortcut_serves_prewarmed_shapes_and_declines_the_rest(digits_script, digits):
-    x = digits["image"][:1].copy()
-    with load(digits_script, prewarm=[(x,), (digits["image"][:2],)]) as model:
-        run = model._shortcut.run
-        kernels = [
-            call.graph.findNode("aten::conv2d") for call, _ in model._shortcut._routes.values()
-        ]
-        assert kernels[0] is None  # the small one has direct kernels
-        full = model.infer(x, out=np.empty((1, 10), np.float32))
-        for given in (x, [x], {"image": x}):
-            np.testing.assert_equal(run(given), full)
-        assert not np.shares_memory(only(run(x)), only(run(x)))
-        odd = x.astype(">f4"), x.transpose(0, 1, 3, 2), digits["image"][:3], {"x": x}, [x, x]
-        assert [run(given) for given in odd] == [None] * len(odd)
+def test_direct_kernels_serve_only_the_shapes_that_torch_picks_them_for(digits_script, digits):
+    images = digits["image"]
+    with load(digits_script, prewarm=[(images[:1],), (images[:2],)]) as model:
+        for count, is_direct in ((1, True), (2, False), (3, False), (1, True)):
+            first, second = (only(model.infer(images[:count])) for _ in range(2))
+            assert model._runner._chosen.variant.direct_kernels == is_direct
+            np.testing.assert_allclose(first, digits["probs"][:count], atol=1e-5)
+            assert not np.shares_memory(first, second)
 
 
-def test_the_shortcut_learns_new_shapes_and_gives_up_on_varying_results():
-    with load(models.Positives()) as model:
-        model.infer(X)
-        run = model._shortcut.run
-        assert run(X[:1]) is None
-        model.infer(X[:1])
-        assert only(run(X[:1] * 2)).tolist() == [2, 4, 6]
-        assert only(model.infer(X - 4)).tolist() == [1, 2]
-        assert run(X) is None
+def test_a_subclass_counts_on_every_call_and_in_clones():
+    class Plus(fdhw.PorosBackend):
+        def on_infer(self, inputs, out):
+            return [array + self.step for array in super().on_infer(inputs, out)]
+
+    with Plus(nn.Tanh(), prewarm=[(X,)], device="cpu") as model:
+        model.step = 1
+        with model.clone() as twin:
+            assert [only(each(X * 0))[0, 0] for each in (model, twin) * 3] == [1] * 6
 
 
 def test_warning_filters_are_left_alone(digits_script, digits):

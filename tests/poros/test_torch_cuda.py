@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from fdhw import cuda, testing
-from fdhw.backends.poros.program import NotPossibleError
-from fdhw.backends.poros.torch_cuda import TorchCuda
+from fdhw.backends.poros.programs.base import NotPossibleError
+from fdhw.backends.poros.runners.torch_cuda import TorchCuda
 
 
 @pytest.fixture

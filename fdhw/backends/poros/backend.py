@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -15,20 +15,18 @@ import numpy as np
 from fdhw.arrays import DeviceArray
 from fdhw.backends.arguments import Array, Inputs
 from fdhw.backends.base import Backend
-from fdhw.backends.poros.settings import EngineName, Options, Plan, check_fits_int32
-from fdhw.backends.poros.signature import (
-    Signature,
+from fdhw.backends.poros.arguments import (
+    CallSignature,
     is_structured,
     required_signature,
     signature_of_call,
     split_arguments,
 )
-from fdhw.device import Device
-from fdhw.errors import ModelError, UnavailableError
+from fdhw.backends.poros.options import Plan, PorosOptions
+from fdhw.errors import InputError, ModelError, UnavailableError
 from fdhw.formats import poros, torch_archive
-from fdhw.host import HostArray
 from fdhw.info import ModelInfo, TensorInfo
-from fdhw.options import flag
+from fdhw.options import takes, takes_changes
 from fdhw.shapes import Shape, covering
 from fdhw.sources import Source
 
@@ -36,7 +34,6 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
     from fdhw.backends.poros.compiler import Compiled, Job
-    from fdhw.backends.poros.shortcut import Shortcut
 
 
 class PorosBackend(Backend):
@@ -52,43 +49,22 @@ class PorosBackend(Backend):
     name = "poros"
 
     _runner: Any  # None until there is data to compile for
-    _shortcut: Shortcut | None
     _seen_inputs: tuple[TensorInfo, ...]
     _seen_outputs: tuple[TensorInfo, ...]
 
-    def __init__(
-        self,
-        source: object,
-        *,
-        prewarm: Iterable[Any] | None = None,
-        device: int | str | Device | None = None,
-        engine: EngineName | None = None,
-        fp16: bool | None = None,
-        tf32: bool | None = None,
-        long_to_int: bool | None = None,
-        unconst_ops_threshold: int | None = None,
-        workspace: int | None = None,
-        cast: bool = False,
-    ) -> None:
-        given = {
-            "engine": engine,
-            "fp16": fp16,
-            "tf32": tf32,
-            "long_to_int": long_to_int,
-            "unconst_ops_threshold": unconst_ops_threshold,
-            "workspace": workspace,
-        }
-        Options().updated(given)  # a mistake is reported before torch takes seconds to import
-        cast, source = flag("cast", cast), Source(source)
+    @takes(PorosOptions)
+    def __init__(self, source: object, options: PorosOptions) -> None:
+        source = Source(source)
         _import_torch()
         from fdhw.backends.poros.prewarm import read_prewarm
         from fdhw.backends.poros.saving import open_job
 
-        job, metadata = open_job(source, given)
-        if prewarm is not None:
-            data = read_prewarm(prewarm, job.program.parameters, job.program.inputs, cast)
+        job, metadata = open_job(source, options)
+        if options.prewarm is not None:
+            program = job.program
+            data = read_prewarm(options.prewarm, program.parameters, program.inputs, options.cast)
             job = replace(job, prewarm=data, is_learned=False, engine=None, variants={})
-        self._compile(job, device, None, metadata, cast)
+        self._compile(job, metadata)
 
     @property
     def plan(self) -> Plan:
@@ -105,22 +81,11 @@ class PorosBackend(Backend):
         """What the model gives. A size becomes -1 once it has been seen to vary."""
         return self._seen_outputs
 
-    def infer(self, inputs: Any, *, out: Any = None) -> dict[str, HostArray]:
-        """Run the model and return its outputs. See ``Backend.infer``."""
-        shortcut = self._shortcut
-        if shortcut is not None and out is None and not self.closed:
-            results = shortcut.run(inputs)
-            if results is not None:
-                return results
-        return super().infer(inputs, out=out)
-
-    __call__ = infer
-
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the compiled model, and its prewarm data, to a ``.poros`` file."""
         from fdhw.backends.poros.saving import save_job
 
-        with self.exclusively():
+        with self.call_lock, self.held():
             job = self._current_job()
             inputs = self.inputs if job.prewarm is None else job.prewarm.infos
             save_job(path, job, inputs, self.outputs, self.metadata)
@@ -143,19 +108,22 @@ class PorosBackend(Backend):
             raise ModelError(f"{source} is not a file; load it to see its inputs and outputs")
         return (poros.describe if poros.recognizes(source) else torch_archive.describe)(source)
 
+    def on_bind(self, inputs: object) -> object:
+        if self._runner is None:
+            self._learn(inputs)
+        return inputs if self._signature.is_flat else self._flattened(inputs)
+
     def on_shapes(self, shapes: Sequence[Shape]) -> None:
+        self._runner.prepare(shapes)
         if self._compiled.job.is_learned:
             self._seen_inputs = tuple(map(_widened, self._seen_inputs, shapes))
 
-    def on_infer(self, inputs: Sequence[Any], out: Sequence[Any]) -> Sequence[Array]:
+    def on_infer(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
         if self._longs:
             self._check_longs(inputs)
-        results = self._noted(self._runner.infer(inputs, out))
-        if self._shortcut is not None:
-            self._shortcut.add(inputs, results)
-        return results
+        return self._noted(self._runner.infer(inputs, out))
 
-    def on_enqueue(self, inputs: Sequence[Any], out: Sequence[Any]) -> Sequence[Array]:
+    def on_enqueue(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
         if self._longs:
             self._check_longs(inputs)
         return self._noted(self._runner.enqueue(inputs, out))
@@ -164,39 +132,34 @@ class PorosBackend(Backend):
         if self._runner is not None:
             self._runner.synchronize()
 
-    def on_clone(self, *, device: int | str | Device | None = None, stream: Any = None) -> Self:
-        twin = type(self).__new__(type(self))
-        if device is not None or self._runner is None:
-            where = self.device if device is None else device
-            twin._compile(
-                self._current_job(), where, stream, self.metadata, self.declared_tensors.inputs.cast
-            )
+    @takes_changes(PorosOptions)
+    def on_clone(self, changes: dict[str, Any]) -> Self:
+        twin, job = self.blank_clone(), self._compiled.job
+        options = replace(job.options, **{"device": self.device, "stream": None, **changes})
+        if "device" in changes or self._runner is None:
+            twin._compile(replace(self._current_job(), options=options), self.metadata)
             return twin
-        shortcut = None if self._shortcut is None else self._shortcut.copy()
-        compiled = replace(self._compiled, runner=self._runner.clone(stream), shortcut=shortcut)
-        twin._start(compiled, stream, self.metadata, self.declared_tensors.inputs.cast)
+        if options.stream is not None and self.device.kind == "cpu":
+            raise InputError("a model on the CPU has no stream")
+        job, runner = replace(job, options=options), self._runner.clone(options.stream)
+        twin._start(replace(self._compiled, job=job, runner=runner), self.metadata)
         twin._seen_inputs, twin._seen_outputs = self._seen_inputs, self._seen_outputs
         return twin
 
     def on_close(self) -> None:
         runner, self._runner = self._runner, None
-        self._shortcut = None
         del self._compiled  # and with it the weights
         if runner is not None:
             runner.close()
 
-    def _compile(
-        self, job: Job, device: Any, stream: Any, metadata: Mapping[str, Any], cast: bool
-    ) -> None:
+    def _compile(self, job: Job, metadata: Mapping[str, object]) -> None:
         from fdhw.backends.poros.compiler import compile_job
 
-        with ExitStack() as leases:
-            self._start(compile_job(job, device, stream, leases), stream, metadata, cast)
+        with ExitStack() as holds:
+            self._start(compile_job(job, holds), metadata)
 
-    def _start(
-        self, compiled: Compiled, stream: Any, metadata: Mapping[str, Any], cast: bool
-    ) -> None:
-        self._plan, self._stream = compiled.plan, stream
+    def _start(self, compiled: Compiled, metadata: Mapping[str, object]) -> None:
+        self._plan, cast = compiled.plan, compiled.job.options.cast
         try:
             inputs, outputs = self._adopt(compiled)
             super().__init__(
@@ -212,8 +175,7 @@ class PorosBackend(Backend):
         job, known = compiled.job, compiled.job.program.inputs
         self._compiled = compiled
         self._runner = compiled.runner
-        self._shortcut = compiled.shortcut
-        self._last_results: list[Any] = []
+        self._last_results: Sequence[object] = []
         inputs: Sequence[TensorInfo] = ()
         if job.prewarm is None:
             with suppress(ModelError):  # the first call will report it
@@ -232,7 +194,7 @@ class PorosBackend(Backend):
         # A result's size may depend on the data, so only a run can refuse an out= array.
         return inputs, [TensorInfo(info.name) for info in self._seen_outputs]
 
-    def _infos_of(self, signature: Signature) -> list[TensorInfo]:
+    def _infos_of(self, signature: CallSignature) -> list[TensorInfo]:
         known = self._compiled.job.program.inputs
         return [known.get(info.name, info) for info in signature.infos()]
 
@@ -240,12 +202,7 @@ class PorosBackend(Backend):
         engine = None if self._runner is None else self._runner.serialized_engine()
         return replace(self._compiled.job, engine=engine or self._compiled.job.engine)
 
-    def on_bind(self, inputs: object) -> object:
-        if self._runner is None:
-            self._learn(inputs)
-        return inputs if self._signature.is_flat else self._flattened(inputs)
-
-    def _flattened(self, given: Any) -> list[Any]:
+    def _flattened(self, given: object) -> list[object]:
         """Accept whatever would do as a prewarm set: Python numbers, nesting and ``None``."""
         expected = self._signature
         if is_structured(given):
@@ -254,9 +211,9 @@ class PorosBackend(Backend):
             )
             expected.check_matches(found, "the call", "the model was compiled for")
             given = dict(zip(found.names, leaves, strict=True))
-        return expected.with_arrays(self._inputs.in_order(given))
+        return expected.with_arrays(self.declared_tensors.inputs.in_order(given))
 
-    def _learn(self, given: Any) -> None:
+    def _learn(self, given: object) -> None:
         """Compile for a first call. If that fails, nothing has been learned."""
         from fdhw.backends.poros.compiler import compile_job
         from fdhw.backends.poros.prewarm import Prewarm, private_copy
@@ -267,20 +224,22 @@ class PorosBackend(Backend):
             signature, given = split_arguments(parameters, given, "the call")
         else:
             signature = signature_of_call(parameters, given)
-        cast = self.declared_tensors.inputs.cast
-        tensors = Inputs(self._infos_of(signature), self.device, cast)
+        tensors = Inputs(self._infos_of(signature), self.device, job.options.cast)
         adopted = tensors.adopt(signature.with_arrays(tensors.in_order(given)))
         arrays = list(map(private_copy, tensors.conform(adopted), tensors.labels))
         job = replace(job, prewarm=Prewarm(signature, [arrays]), is_learned=True)
-        with ExitStack() as leases:
-            compiled = compile_job(job, self.device, self._stream, leases)
+        options = replace(job.options, device=self.device)
+        with ExitStack() as holds:
+            compiled = compile_job(replace(job, options=options), holds)
         self.declare(*self._adopt(compiled))
 
-    def _check_longs(self, inputs: Sequence[Any]) -> None:
+    def _check_longs(self, inputs: Sequence[Array]) -> None:
+        from fdhw.backends.poros.prewarm import check_fits_int32
+
         for place in self._longs:
             array = inputs[place]
             values = array.numpy() if isinstance(array, DeviceArray) else array
-            check_fits_int32(values, self._inputs.labels[place])
+            check_fits_int32(values, self.declared_tensors.inputs.labels[place])
 
     def _noted(self, results: Sequence[Array]) -> Sequence[Array]:
         forms = [(result.shape, result.dtype) for result in results]
@@ -309,7 +268,9 @@ def _any_size(info: TensorInfo) -> TensorInfo:
     return TensorInfo(info.name, (-1,) * len(info.shape or ()), info.dtype)
 
 
-def _widened(info: TensorInfo, shape: Shape, dtype: np.dtype[Any] | None = None) -> TensorInfo:
+def _widened(
+    info: TensorInfo, shape: Shape, dtype: np.dtype[np.generic] | None = None
+) -> TensorInfo:
     """Return ``info`` loosened so that it covers one more example."""
     wider = None if info.shape is None else covering([info.shape, shape])
     keeps_dtype = dtype is None or info.dtype is None or dtype == info.dtype

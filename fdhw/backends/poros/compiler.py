@@ -5,26 +5,27 @@ from __future__ import annotations
 import logging
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import cast
 
 import torch
 
+from fdhw import cuda
+from fdhw.backends import tensorrt
 from fdhw.backends.poros import placement
-from fdhw.backends.poros.forward import CPU, Reference, reference_of
-from fdhw.backends.poros.guest import quietly, summary, tf32_allowed
-from fdhw.backends.poros.prewarm import Prewarm, covering_infos
-from fdhw.backends.poros.program import NotPossibleError, Program, Variant
-from fdhw.backends.poros.runner import CpuRunner, Runner
-from fdhw.backends.poros.settings import Options, Plan, check_fits_int32
-from fdhw.backends.poros.shortcut import Shortcut, find_shortcut
-from fdhw.backends.poros.tuning import Tuner
+from fdhw.backends.poros.options import Plan, PorosOptions
+from fdhw.backends.poros.prewarm import Prewarm, check_fits_int32, covering_infos
+from fdhw.backends.poros.programs.base import NotPossibleError, Program, Variant
+from fdhw.backends.poros.programs.reference import CPU, Reference, reference_of
+from fdhw.backends.poros.runners.base import PlanRunner
+from fdhw.backends.poros.runners.cpu import CpuRunner
+from fdhw.backends.poros.runners.engine import open_engine
+from fdhw.backends.poros.runners.gpu import GpuRunner, tuned_runner
+from fdhw.backends.poros.runners.lowering import Lowering
+from fdhw.backends.poros.runners.tuning import Tuner
+from fdhw.backends.poros.torch_state import quietly, summary, tf32_allowed
 from fdhw.device import Device
 from fdhw.errors import InputError, ModelError, UnavailableError
 from fdhw.info import TensorInfo
-
-if TYPE_CHECKING:
-    from fdhw import cuda
 
 logger = logging.getLogger("fdhw.poros")
 
@@ -34,7 +35,7 @@ class Job:
     """What to compile, and what an earlier compilation of it left."""
 
     program: Program
-    options: Options
+    options: PorosOptions
     prewarm: Prewarm | None = None
     # The data is a first call's, which says nothing of the shapes to come.
     is_learned: bool = False
@@ -50,17 +51,19 @@ class Compiled:
     job: Job
     device: Device
     plan: Plan
-    runner: Runner | None = None
+    runner: PlanRunner | None = None
     outputs: tuple[TensorInfo, ...] = ()
-    shortcut: Shortcut | None = None
 
 
-def compile_job(job: Job, choice: Any, stream: Any, leases: ExitStack) -> Compiled:
-    """Compile for the device ``choice``, which stays open for as long as ``leases`` does."""
+def compile_job(job: Job, holds: ExitStack) -> Compiled:
+    """Compile for the options' device, which stays open for as long as ``holds`` does."""
+    choice, stream = job.options.device, job.options.stream
     forced = job.options.engine == "tensorrt"
     if forced and (job.prewarm is None or job.is_learned):
         raise InputError("engine='tensorrt' needs prewarm data, to know the shapes to build for")
-    device = leases.enter_context(placement.leased("cuda" if forced and choice is None else choice))
+    device = holds.enter_context(
+        placement.acquired("cuda" if forced and choice is None else choice)
+    )
     if device.kind == "cpu" and (forced or stream is not None):
         raise InputError(f"{'TensorRT' if forced else 'a stream'} needs a GPU, not the CPU")
     if job.prewarm is not None:
@@ -71,7 +74,7 @@ def compile_job(job: Job, choice: Any, stream: Any, leases: ExitStack) -> Compil
         try:
             _check_lowerable(job)
             reference = _reference(job, job.prewarm, device)
-            return _on_tensorrt(job, job.prewarm, reference, device, stream)
+            return _on_tensorrt(job, job.prewarm, reference, device)
         except NotPossibleError as error:
             if forced:
                 raise ModelError(f"the model cannot run on TensorRT: {error}") from error
@@ -85,11 +88,11 @@ def compile_job(job: Job, choice: Any, stream: Any, leases: ExitStack) -> Compil
             )
         reason = f"{reason}; {problem}, so it runs on the CPU"
         logger.warning("%s", reason)
-        device = leases.enter_context(placement.leased("cpu"))
+        device = holds.enter_context(placement.acquired("cpu"))
     plan = Plan("torch", str(reason))
     if job.prewarm is None:
         return Compiled(job, device, plan)
-    return _on_torch(job, job.prewarm, reference, device, stream, plan)
+    return _on_torch(job, job.prewarm, reference, device, plan)
 
 
 @quietly()
@@ -108,8 +111,6 @@ def _why_not_tensorrt(job: Job, device: Device, *, is_chosen: bool) -> str | Non
         return "the device is the CPU" if is_chosen else "there is no GPU, so it runs on the CPU"
     if job.prewarm is None or job.is_learned:
         return "there is no prewarm data to build an engine for"
-    from fdhw.backends import tensorrt
-
     try:
         tensorrt.installation()
     except UnavailableError as error:
@@ -126,7 +127,7 @@ def _check_lowerable(job: Job) -> None:
     except Exception as error:  # freezing raises many types
         raise NotPossibleError(f"the graph cannot be lowered: {summary(error)}") from error
     threshold = job.options.unconst_ops_threshold
-    if count <= threshold and job.options.engine != "tensorrt":
+    if count <= (threshold or 0) and job.options.engine != "tensorrt":
         raise NotPossibleError(
             f"the graph is too small for TensorRT: {count} operators, "
             f"and unconst_ops_threshold is {threshold}"
@@ -143,41 +144,32 @@ def _reference(job: Job, prewarm: Prewarm, device: Device) -> Reference:
 
 
 def _outputs(reference: Reference) -> tuple[TensorInfo, ...]:
-    return tuple(covering_infos(reference.layout.names, reference.sets))
+    return tuple(covering_infos(reference.structure.names, reference.sets))
 
 
-def _on_tensorrt(
-    job: Job, prewarm: Prewarm, reference: Reference, device: Device, stream: Any
-) -> Compiled:
-    from fdhw.backends.poros.engine import open_engine
-    from fdhw.backends.poros.lowering import Lowering
-
-    lowering = Lowering(job.program, prewarm, reference.layout, job.options)
-    runner, reason = open_engine(lowering, reference, job.engine, device, stream)
+def _on_tensorrt(job: Job, prewarm: Prewarm, reference: Reference, device: Device) -> Compiled:
+    lowering = Lowering(job.program, prewarm, reference.structure, job.options)
+    runner, reason = open_engine(
+        lowering, reference, job.engine, cast(cuda.Device, device), job.options.stream
+    )
     plan = Plan("tensorrt", reason)
     return Compiled(replace(job, engine=None), device, plan, runner, _outputs(reference))
 
 
 @quietly()
 def _on_torch(
-    job: Job, prewarm: Prewarm, reference: Reference | None, device: Device, stream: Any, plan: Plan
+    job: Job, prewarm: Prewarm, reference: Reference | None, device: Device, plan: Plan
 ) -> Compiled:
     reference = reference or _reference(job, prewarm, device)
     options, known = job.options, job.variants.get(device.kind)
     where = placement.torch_device(device)
-    tuner = Tuner(job.program, prewarm, reference, where, options.fp16, options.tf32)
-    runner: Runner
-    shortcut = None
-    if device.kind == "cpu":
-        forward = tuner.best(None if job.is_learned else partial, known)
-        runner = CpuRunner(forward)
-        if not options.long_to_int:
-            shortcut = find_shortcut(tuner, forward)
+    tuner = Tuner(job.program, prewarm, reference, where, bool(options.fp16), bool(options.tf32))
+    runner: CpuRunner | GpuRunner
+    if isinstance(device, cuda.Device):
+        runner = tuned_runner(tuner, device, options.stream, known, race=not job.is_learned)
     else:
-        from fdhw.backends.poros.gpu import tuned_runner
-
-        gpu = cast("cuda.Device", device)
-        runner, forward = tuned_runner(tuner, gpu, stream, known, race=not job.is_learned)
-    logger.info("running on torch (%s) on %s: %s", forward.variant, device, plan.reason)
-    job = replace(job, variants={**job.variants, device.kind: forward.variant})
-    return Compiled(job, device, plan, runner, _outputs(reference), shortcut)
+        runner = CpuRunner.tuned(tuner, known, race=not job.is_learned)
+    variant = runner.forward.variant
+    logger.info("running on torch (%s) on %s: %s", variant, device, plan.reason)
+    job = replace(job, variants={**job.variants, device.kind: variant})
+    return Compiled(job, device, plan, runner, _outputs(reference))

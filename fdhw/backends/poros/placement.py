@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
@@ -15,7 +14,7 @@ from fdhw.errors import InputError
 
 
 @contextmanager
-def leased(choice: Any) -> Iterator[Device]:
+def acquired(choice: object) -> Iterator[Device]:
     """Open the ``device`` option. With none, that is the first GPU, or else the CPU."""
     if isinstance(choice, torch.device):
         choice = str(choice)
@@ -28,7 +27,7 @@ def leased(choice: Any) -> Iterator[Device]:
         yield device
 
 
-def torch_device(device: Device) -> Any:
+def torch_device(device: Device) -> torch.device:
     """Return torch's name for ``device``, or ``None`` if torch cannot reach that very one.
 
     torch may be a CPU build, or use another CUDA runtime than the one that fdhw was given.

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 
 from fdhw import casting, dtypes
 from fdhw.arrays import DeviceArray
-from fdhw.backends.poros.signature import Parameter, Signature, split_arguments
+from fdhw.backends.poros.arguments import CallSignature, Parameter, split_arguments
 from fdhw.errors import InputError
 from fdhw.host import HostArray, as_host_array, cleaned
 from fdhw.info import TensorInfo
@@ -22,7 +21,7 @@ from fdhw.shapes import covering, fits
 class Prewarm:
     """Sets of input arrays, which agree in dtype and rank, and belong to no caller."""
 
-    signature: Signature
+    signature: CallSignature
     sets: Sequence[Sequence[HostArray]]
 
     @property
@@ -44,7 +43,7 @@ def covering_infos(names: Sequence[str], sets: Sequence[Sequence[HostArray]]) ->
 
 
 def read_prewarm(
-    given: Any, parameters: Sequence[Parameter], declared: Mapping[str, TensorInfo], cast: bool
+    given: object, parameters: Sequence[Parameter], declared: Mapping[str, TensorInfo], cast: bool
 ) -> Prewarm:
     """Return the ``prewarm`` option as private arrays. ``declared`` is what the file says."""
     is_one_value = isinstance(given, Mapping | str | bytes) or hasattr(given, "dtype")
@@ -52,7 +51,7 @@ def read_prewarm(
         raise InputError(
             f"prewarm must be a list of input sets, such as [(x,)], not a {type(given).__name__}"
         )
-    first: Signature | None = None
+    first: CallSignature | None = None
     sets: list[list[HostArray]] = []
     for number, values in enumerate(given):
         what = f"prewarm set {number}"
@@ -79,7 +78,18 @@ def read_prewarm(
     return Prewarm(first, sets)
 
 
-def private_copy(value: Any, what: str) -> HostArray:
+def check_fits_int32(array: HostArray, what: str) -> None:
+    """Refuse an int64 array that ``long_to_int`` would wrap."""
+    if array.dtype == np.int64 and array.size:
+        for extreme in (array.min(), array.max()):
+            if not -(2**31) <= extreme < 2**31:
+                raise InputError(
+                    f"{what} holds {extreme}, which does not fit int32; "
+                    "load with long_to_int=False to allow it"
+                )
+
+
+def private_copy(value: object, what: str) -> HostArray:
     """Return a clean host copy of an array, wherever it is."""
     if isinstance(value, torch.Tensor):
         value = value.cpu()

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from fdhw.backends.poros.tensors import Tensor, to_torch
+from fdhw.backends.poros.tensors import to_torch
 from fdhw.errors import ModelError
 from fdhw.formats.torch_archive import output_name
 
@@ -17,10 +17,10 @@ from fdhw.formats.torch_archive import output_name
 _Path = tuple[tuple[int | str, str], ...]
 
 
-class Layout:
+class ResultStructure:
     """The outputs that a module gave once, and must give every time."""
 
-    def __init__(self, result: Any) -> None:
+    def __init__(self, result: object) -> None:
         paths = [path for path, _ in _walk(result, ())]
         self.names = [_name(path) for path in paths]
         self.accessors = ["".join(code for _, code in path) for path in paths]
@@ -31,7 +31,7 @@ class Layout:
         if len(set(self.names)) < len(paths):
             raise ModelError(f"the model's outputs do not have distinct names: {self.names}")
 
-    def flatten(self, result: Any) -> list[Tensor]:
+    def flatten(self, result: object) -> list[Tensor]:
         """Return the tensors of ``result`` in the order of ``names``."""
         if self.is_bare and type(result) is torch.Tensor:
             return [result]
@@ -48,7 +48,7 @@ def _name(path: _Path) -> str:
     return output_name([key for key, _ in path])
 
 
-def _walk(value: Any, path: _Path) -> Iterator[tuple[_Path, Tensor]]:
+def _walk(value: object, path: _Path) -> Iterator[tuple[_Path, Tensor]]:
     if isinstance(value, torch.Tensor):
         yield path, value
     elif isinstance(value, tuple | list):

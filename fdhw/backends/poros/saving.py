@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
+from fdhw.backends.poros.arguments import CallSignature, Parameter
 from fdhw.backends.poros.compiler import Job
-from fdhw.backends.poros.loading import load_program
+from fdhw.backends.poros.options import PorosOptions
 from fdhw.backends.poros.prewarm import Prewarm
-from fdhw.backends.poros.program import Variant
-from fdhw.backends.poros.settings import Options
-from fdhw.backends.poros.signature import Parameter, Signature
+from fdhw.backends.poros.programs.base import Variant
+from fdhw.backends.poros.programs.loading import load_program
 from fdhw.errors import InputError, ModelError
 from fdhw.formats import poros
 from fdhw.info import TensorInfo
@@ -39,7 +39,7 @@ def save_job(
     if options.engine == "tensorrt":  # the file must also open where there is no TensorRT
         options = replace(options, engine=None, unconst_ops_threshold=0)
     settings = {
-        "options": asdict(options),
+        "options": options.saved(),
         "parameters": [asdict(each) for each in program.parameters],
         "arguments": [asdict(each) for each in prewarm.signature.arguments] if prewarm else None,
         "learned": job.is_learned,
@@ -57,33 +57,32 @@ def save_job(
     poros.write(path, contents)
 
 
-def open_job(source: Source, given: Mapping[str, Any]) -> tuple[Job, dict[str, Any]]:
+def open_job(source: Source, given: PorosOptions) -> tuple[Job, dict[str, Any]]:
     """Return the job and the metadata of any source, with the ``given`` options applied."""
     if not poros.recognizes(source):
         program = load_program(source)
         metadata = {} if program.archive is None else program.archive.metadata
-        return Job(program, Options().updated(given)), metadata
+        return Job(program, given.completed()), metadata
     contents = poros.read(source)
     try:
-        job = _job(contents)
+        job = _job(contents, given)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ModelError(f"{source} is damaged: its settings have {error!r}") from error
-    options = job.options.updated(given)
-    if not options.build_alike(job.options):
-        job = replace(job, engine=None, variants={})
-    return replace(job, options=options), contents.metadata
+    return job, contents.metadata
 
 
-def _job(contents: poros.Contents) -> Job:
+def _job(contents: poros.Contents, given: PorosOptions) -> Job:
     settings = contents.settings
-    options = Options().updated(settings["options"])
+    options = given.completed(settings["options"])
     variants = {kind: Variant(**variant) for kind, variant in settings["variants"].items()}
     prewarm = None
     if contents.prewarm:
-        signature = Signature([Parameter(**each) for each in settings["arguments"]])
+        signature = CallSignature([Parameter(**each) for each in settings["arguments"]])
         if signature.names != [info.name for info in contents.inputs]:
             raise ValueError("arguments that are not the inputs")
         prewarm = Prewarm(signature, contents.prewarm)
     program = load_program(Source(contents.module))
     program.parameters = [Parameter(**each) for each in settings["parameters"]]
-    return Job(program, options, prewarm, bool(settings["learned"]), contents.engine, variants)
+    job = Job(program, options, prewarm, bool(settings["learned"]))
+    is_alike = options.builds_like(settings["options"])
+    return replace(job, engine=contents.engine, variants=variants) if is_alike else job

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import torch
+from torch import Tensor
 
 from fdhw import dtypes
 from fdhw.host import HostArray, as_host_array
-
-Tensor = Any
 
 # Below this, a copy costs less than finding out whether it is needed.
 _ALWAYS_COPY_BYTES = 32 * 1024

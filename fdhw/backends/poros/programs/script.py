@@ -6,17 +6,16 @@ import copy
 import io
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 
-from fdhw.backends.poros import script_graph
-from fdhw.backends.poros.exporting import script_to_onnx
-from fdhw.backends.poros.forward import CPU
+from fdhw.backends.poros.arguments import SCALARS, Form, Parameter
 from fdhw.backends.poros.prewarm import Prewarm
-from fdhw.backends.poros.program import Module, NotPossibleError, Program, Variant
-from fdhw.backends.poros.results import Layout
-from fdhw.backends.poros.signature import SCALARS, Form, Parameter
+from fdhw.backends.poros.programs import script_graph
+from fdhw.backends.poros.programs.base import Module, NotPossibleError, Program, Variant
+from fdhw.backends.poros.programs.onnx_export import script_to_onnx
+from fdhw.backends.poros.programs.reference import CPU
+from fdhw.backends.poros.results import ResultStructure
 from fdhw.errors import ModelError
 from fdhw.formats.torch_archive import Archive
 
@@ -41,7 +40,7 @@ class ScriptProgram(Program):
         yield Variant(frozen=True, precision="autocast" if fp16 else "full")
         yield Variant(precision="autocast" if fp16 else "full")
 
-    def build(self, device: Any, variant: Variant) -> Module:
+    def build(self, device: torch.device, variant: Variant) -> Module:
         if not variant.frozen:
             if variant.channels_last:
                 raise NotPossibleError("the module is not frozen")
@@ -73,13 +72,17 @@ class ScriptProgram(Program):
         return sum(node.kind() != "prim::Constant" for node in script_graph.nodes(module.graph))
 
     def to_onnx(
-        self, prewarm: Prewarm, layout: Layout, inputs: Sequence[str], outputs: Sequence[str]
+        self,
+        prewarm: Prewarm,
+        structure: ResultStructure,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
     ) -> bytes:
         module = self._load()
         script_graph.stack_instead_of_unflatten(module.graph)
-        return script_to_onnx(module, prewarm, layout, inputs, outputs)
+        return script_to_onnx(module, prewarm, structure, inputs, outputs)
 
-    def _load(self, device: Any = CPU) -> Any:
+    def _load(self, device: torch.device = CPU) -> torch.jit.ScriptModule:
         """Return a copy with a graph of its own, which can therefore be rewritten."""
         module = torch.jit.load(io.BytesIO(self.archive.data), map_location=CPU)
         if not module._c._has_method("forward"):
@@ -90,7 +93,7 @@ class ScriptProgram(Program):
         _place(module, device)
         return module
 
-    def _freeze(self) -> Any:
+    def _freeze(self) -> torch.jit.ScriptModule:
         if self._has_hooks:
             raise NotPossibleError("freezing would drop the module's hooks")
         module = self._load()
@@ -100,12 +103,12 @@ class ScriptProgram(Program):
         return torch.jit._recursive.wrap_cpp_module(torch.jit.freeze(module)._c)
 
 
-def _forward_of(module: Any, is_pure: bool) -> Any:
+def _forward_of(module: torch.ScriptModule, is_pure: bool) -> torch.ScriptMethod:
     # A copy shares the graph, but not the attributes, among which are attention's weights.
     return (module if is_pure else copy.deepcopy(module))._get_method("forward")
 
 
-def _place(module: Any, device: Any, *, half: bool = False) -> None:
+def _place(module: torch.nn.Module, device: torch.device, *, half: bool = False) -> None:
     """Move all that ``forward`` reads, be it a constant or an attribute."""
     if device != CPU:
         script_graph.follow_global_flags(module.graph)
@@ -113,7 +116,7 @@ def _place(module: Any, device: Any, *, half: bool = False) -> None:
     script_graph.replace_constants(module.graph, change)
     reads = [node for node in script_graph.nodes(module.graph) if node.kind() == "prim::GetAttr"]
     names = {node.s("name") for node in reads if "Tensor" in str(node.output().type())}
-    changed: dict[int, tuple[Any, Any]] = {}  # so that tied weights stay tied
+    changed: dict[int, tuple[object, object]] = {}  # so that tied weights stay tied
     for part in module.modules():
         own = {*part._parameters.keys(), *part._buffers.keys()}
         for name in filter(part._c.hasattr, names | own):
@@ -124,7 +127,7 @@ def _place(module: Any, device: Any, *, half: bool = False) -> None:
                 part._c.setattr(name, new)
 
 
-def _moved(value: Any, *, device: Any, half: bool) -> Any:
+def _moved(value: object, *, device: torch.device, half: bool) -> object:
     """Return ``value`` as it should be on ``device``; the same object if nothing changes."""
     if isinstance(value, torch.device):  # tracing records the device that it ran on
         return value if value == device else device
@@ -133,9 +136,8 @@ def _moved(value: Any, *, device: Any, half: bool) -> Any:
         same = all(new is old for new, old in zip(items, value, strict=True))
         return value if same else (items if isinstance(value, list) else tuple(items))
     if isinstance(value, dict):
-        old = list(value.values())
-        new = _moved(old, device=device, half=half)
-        return value if new is old else dict(zip(value, new, strict=True))
+        moved = {key: _moved(item, device=device, half=half) for key, item in value.items()}
+        return value if all(moved[key] is item for key, item in value.items()) else moved
     if not isinstance(value, torch.Tensor):
         return value
     tensor = value.detach() if value.requires_grad else value
@@ -147,7 +149,7 @@ def _moved(value: Any, *, device: Any, half: bool) -> Any:
     return tensor.to(device)
 
 
-def _form(annotation: Any) -> Form:
+def _form(annotation: torch.Type) -> Form:
     """Return the simplest form of a TorchScript type, or ``None`` if it has none."""
     kind = annotation.kind()
     if kind == "TensorType" or str(annotation) in SCALARS:

@@ -7,14 +7,16 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
-from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
+from torch.cuda import CUDAGraph
 
 from fdhw import cuda, dtypes
 from fdhw.arrays import DeviceArray
-from fdhw.backends.poros.program import NotPossibleError
-from fdhw.backends.poros.tensors import Tensor, plain
+from fdhw.backends.poros.programs.base import NotPossibleError
+from fdhw.backends.poros.tensors import plain
 from fdhw.shapes import Shape
 
 _POOL_SIZE = 32  # torch deals out this many streams of each priority, round and round
@@ -26,10 +28,10 @@ _capture_streams: weakref.WeakValueDictionary[int, TorchCuda] = weakref.WeakValu
 class TorchCuda:
     """One stream of one GPU, as both fdhw and torch see it."""
 
-    def __init__(self, device: cuda.Device, borrow: Any = None) -> None:
+    def __init__(self, device: cuda.Device, borrow: object = None) -> None:
         self.device = torch.device("cuda", device.index)
         self._gpu = device
-        self._capture_stream: Any = None
+        self._capture_stream: torch.cuda.Stream = None
         with device.current():
             if borrow is None:
                 # torch caches memory and cuBLAS workspaces per stream, and never hears that one
@@ -55,7 +57,7 @@ class TorchCuda:
             finally:
                 torch.cuda.set_stream(previous)
 
-    def empty(self, shape: Shape, dtype: Any) -> Tensor:
+    def empty(self, shape: Shape, dtype: np.dtype[np.generic]) -> Tensor:
         """Allocate a tensor of a numpy ``dtype``."""
         return torch.empty(shape, dtype=dtypes.TORCH.from_numpy(dtype), device=self.device)
 
@@ -74,7 +76,9 @@ class TorchCuda:
         """Return a module's output in a form that can be copied by address."""
         return plain(tensor)
 
-    def capture(self, work: Callable[[], Any], sibling: Any) -> tuple[Any, Any]:
+    def capture(
+        self, work: Callable[[], list[Tensor]], sibling: CUDAGraph | None
+    ) -> tuple[CUDAGraph, list[Tensor]]:
         """Return a graph of ``work`` and what that returned. It shares ``sibling``'s memory."""
         with _capturing:
             side = self._own_capture_stream()
@@ -86,7 +90,7 @@ class TorchCuda:
                 # A capture that breaks leaves torch's random generator believing that it is
                 # still going on. One that ends well puts that right.
                 with suppress(Exception), torch.cuda.stream(side):
-                    self._record(lambda: torch.zeros(1, device=self.device), None)
+                    self._record(lambda: [torch.zeros(1, device=self.device)], None)
                 raise
 
     def close(self) -> None:
@@ -95,7 +99,9 @@ class TorchCuda:
             _capture_streams.pop(self._capture_stream.cuda_stream, None)
         self.stream.close()
 
-    def _record(self, work: Callable[[], Any], pool: Any) -> tuple[Any, Any]:
+    def _record(
+        self, work: Callable[[], list[Tensor]], pool: object
+    ) -> tuple[CUDAGraph, list[Tensor]]:
         # Not torch.cuda.graph, which waits for the whole GPU and empties the caller's caches.
         graph = torch.cuda.CUDAGraph()
         with self._gpu.gpu.capturing():  # a free or a wait by fdhw would break the capture
@@ -106,7 +112,7 @@ class TorchCuda:
                 graph.capture_end()
         return graph, results
 
-    def _own_capture_stream(self) -> Any:
+    def _own_capture_stream(self) -> torch.cuda.Stream:
         """A graph keeps its capture stream's cuBLAS workspace, so two models cannot share one."""
         for _ in range(_POOL_SIZE if self._capture_stream is None else 0):
             stream = torch.cuda.Stream(self.device, priority=-1)  # the pool that few others use

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
+from torch import Tensor
 
-from fdhw.backends.poros.program import NotPossibleError
-from fdhw.backends.poros.tensors import Tensor
+from fdhw.backends.poros.programs.base import NotPossibleError
 
 _OPAQUE = {"prim::CallMethod", "prim::CallFunction", "prim::PythonOp", "prim::fork"}
 _CONVOLUTIONS = {"aten::conv2d", "aten::_convolution", "aten::conv_transpose2d"}
@@ -24,7 +23,7 @@ _PLAIN = {"bool", "int", "float", "str", "Device", "NoneType"}
 _FLOAT32, _FLOAT16 = 6, 5  # how a graph numbers them
 
 
-def nodes(block: Any) -> Iterator[Any]:
+def nodes(block: torch.Graph | torch.Block) -> Iterator[torch.Node]:
     """Yield every node, those inside branches and loops included."""
     for node in list(block.nodes()):
         yield node
@@ -32,7 +31,7 @@ def nodes(block: Any) -> Iterator[Any]:
             yield from nodes(inner)
 
 
-def replace_constants(graph: Any, change: Callable[[Any], Any]) -> None:
+def replace_constants(graph: torch.Graph, change: Callable[[object], object]) -> None:
     """Apply ``change`` to each tensor, tensor container and device, but to no number."""
     for node in list(nodes(graph)):
         if node.kind() != "prim::Constant" or not node.hasAttribute("value"):
@@ -45,7 +44,7 @@ def replace_constants(graph: Any, change: Callable[[Any], Any]) -> None:
                 node.destroy()
 
 
-def ask_for_half(graph: Any) -> None:
+def ask_for_half(graph: torch.Graph) -> None:
     """Make the operators that are told to give float32 give float16."""
     for node in nodes(graph):
         if node.kind().startswith("aten::") and "dtype" in node.schema():
@@ -55,7 +54,7 @@ def ask_for_half(graph: Any) -> None:
                     node.replaceInput(place, _constant(graph, _FLOAT16, node))
 
 
-def use_channels_last(graph: Any) -> None:
+def use_channels_last(graph: torch.Graph) -> None:
     """Store convolutions' weights channels-last, which their results then follow."""
     convolutions = [
         node
@@ -78,7 +77,7 @@ def use_channels_last(graph: Any) -> None:
     torch._C._jit_pass_dce(graph)
 
 
-def use_direct_kernels(graph: Any) -> None:
+def use_direct_kernels(graph: torch.Graph) -> None:
     """Call the kernel that torch picks for a small convolution on the CPU, without the picking."""
     replaced = False
     for node in [node for node in nodes(graph) if node.kind() in _CONVOLUTIONS]:
@@ -99,13 +98,13 @@ def use_direct_kernels(graph: Any) -> None:
         raise NotPossibleError("there is no plain 2-D convolution")
 
 
-def follow_global_flags(graph: Any) -> None:
+def follow_global_flags(graph: torch.Graph) -> None:
     """Free convolutions from the flags that tracing recorded, which by default allow TF32."""
     for node in graph.findAllNodes("aten::_convolution"):
         _replace(graph, node, "aten::convolution", list(node.inputs())[:9])
 
 
-def stack_instead_of_unflatten(graph: Any) -> None:
+def stack_instead_of_unflatten(graph: torch.Graph) -> None:
     """Respell attention's ``unflatten(x, -1, [3, n])``, at which ONNX export loses the rank."""
     for node in graph.findAllNodes("aten::unflatten"):
         x, axis, sizes = list(node.inputs())[:3]
@@ -119,18 +118,18 @@ def stack_instead_of_unflatten(graph: Any) -> None:
             _replace(graph, node, "aten::stack", [listed, _constant(graph, -2, node)])
 
 
-def returns_new_tensor(graph: Any) -> bool:
+def returns_new_tensor(graph: torch.Graph) -> bool:
     """Tell whether a frozen graph's result comes straight from an operator that allocates it."""
     last = next(graph.outputs()).node()
     return last.kind().removeprefix("aten::") in _ALLOCATES
 
 
-def is_opaque(graph: Any) -> bool:
+def is_opaque(graph: torch.Graph) -> bool:
     """Tell whether the graph calls code whose effects cannot be read from it."""
     return any(node.kind() in _OPAQUE for node in nodes(graph))
 
 
-def has_state(frozen_graph: Any) -> bool:
+def has_state(frozen_graph: torch.Graph) -> bool:
     """Tell whether a run may change the module.
 
     Freezing keeps every attribute that might change, but also one that was merely put in a list,
@@ -153,7 +152,7 @@ def has_state(frozen_graph: Any) -> bool:
     return False
 
 
-def _may_change(node: Any, shared: set[int]) -> bool:
+def _may_change(node: torch.Node, shared: set[int]) -> bool:
     if not node.kind().startswith("aten::"):
         return node.kind() in {"prim::SetAttr", *_OPAQUE} or not node.kind().startswith("prim::")
     if _operator(node) in ("batch_norm", "instance_norm"):  # their schemas do not admit it
@@ -165,13 +164,15 @@ def _may_change(node: Any, shared: set[int]) -> bool:
     )
 
 
-def writes_to_inputs(graph: Any) -> bool:
+def writes_to_inputs(graph: torch.Graph) -> bool:
     """Tell whether a run may change an argument."""
     aliases = graph.alias_db()
     return any(aliases.has_writers(value) for value in list(graph.inputs())[1:])
 
 
-def checks_values(block: Any, derived: set[int] | None = None, guarded: bool = False) -> bool:
+def checks_values(
+    block: torch.Graph | torch.Block, derived: set[int] | None = None, guarded: bool = False
+) -> bool:
     """Tell whether the graph raises an exception for some tensor values, as opposed to shapes."""
     derived = set() if derived is None else derived
     for node in block.nodes():
@@ -188,26 +189,26 @@ def checks_values(block: Any, derived: set[int] | None = None, guarded: bool = F
     return False
 
 
-def _operator(node: Any) -> str:
+def _operator(node: torch.Node) -> str:
     return str(node.kind().partition("::")[2])
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     """A traced Python number stays on the host, or arithmetic on sizes would wait for the GPU."""
-    is_scalar = isinstance(value, torch.Tensor) and not value.dim()
-    return is_scalar and value.dtype in (torch.int64, torch.float64)
+    wide = torch.int64, torch.float64
+    return isinstance(value, Tensor) and not value.dim() and value.dtype in wide
 
 
 def _is_image_weight(weight: Tensor) -> bool:
     return isinstance(weight, torch.Tensor) and weight.dim() == 4
 
 
-def _replace(graph: Any, node: Any, kind: str, inputs: list[Any]) -> None:
+def _replace(graph: torch.Graph, node: torch.Node, kind: str, inputs: list[torch.Value]) -> None:
     node.output().replaceAllUsesWith(graph.create(kind, inputs).insertBefore(node).output())
     node.destroy()
 
 
-def _constant(graph: Any, value: Any, before: Any) -> Any:
+def _constant(graph: torch.Graph, value: object, before: torch.Node) -> torch.Value:
     constant = graph.insertConstant(value)
     constant.node().moveBefore(before)
     return constant

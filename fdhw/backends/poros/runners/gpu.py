@@ -3,41 +3,41 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from fdhw import cuda, dtypes
 from fdhw.arrays import DeviceArray
 from fdhw.backends.arguments import Array
-from fdhw.backends.poros.forward import Forward
-from fdhw.backends.poros.graphs import CALLS_TO_ENTER, Graphs, stepper
-from fdhw.backends.poros.guest import reporting, tf32_allowed, translated
-from fdhw.backends.poros.program import Variant
-from fdhw.backends.poros.runner import Runner
-from fdhw.backends.poros.tensors import Tensor, to_numpy
-from fdhw.backends.poros.torch_cuda import TorchCuda
-from fdhw.backends.poros.tuning import Tuner
+from fdhw.backends.poros.programs.base import Variant
+from fdhw.backends.poros.runners.base import PlanRunner
+from fdhw.backends.poros.runners.forward import Forward
+from fdhw.backends.poros.runners.graphs import CALLS_TO_ENTER, Graphs, stepper
+from fdhw.backends.poros.runners.torch_cuda import TorchCuda
+from fdhw.backends.poros.runners.tuning import Tuner
+from fdhw.backends.poros.tensors import to_numpy
+from fdhw.backends.poros.torch_state import reporting, tf32_allowed, translated
 from fdhw.errors import Error, OutOfMemoryError
 from fdhw.host import HostArray
 
 
 def tuned_runner(
-    tuner: Tuner, device: cuda.Device, stream: Any, known: Variant | None, *, race: bool
-) -> tuple[GpuRunner, Forward]:
-    """Return a warm runner for the best variant, and that variant."""
+    tuner: Tuner, device: cuda.Device, stream: object, known: Variant | None, *, race: bool
+) -> GpuRunner:
+    """Return a warm runner for the best variant."""
     with reporting(f"torch cannot use {device}"):
         gpu = TorchCuda(device, stream)
     try:
         with gpu.current(), tf32_allowed(tuner.tf32):
             forward = tuner.best(stepper(gpu) if race else None, known)
-        return GpuRunner(forward, gpu, tuner.tf32, tuner.prewarm.sets), forward
+        return GpuRunner(forward, gpu, tuner.tf32, tuner.prewarm.sets)
     except BaseException:
         gpu.close()
         raise
 
 
-class GpuRunner(Runner):
+class GpuRunner(PlanRunner):
     """A repeated shape costs one copy in, one graph launch and one copy out."""
 
     def __init__(
@@ -48,26 +48,26 @@ class GpuRunner(Runner):
         self._tf32 = tf32
         self._sets = sets
         self._start_afresh(forward)
-        self.graphs = Graphs(self._forward, gpu)
-        nothing = [None] * len(forward.layout.names)
+        self.graphs = Graphs(self.forward, gpu)
+        nothing = [None] * len(forward.structure.names)
         for arrays in sets:
             for _ in range(CALLS_TO_ENTER):
                 self.infer(arrays, nothing)
         self._start_afresh(forward)  # prewarming must not count in a module's state
 
-    def infer(self, inputs: Sequence[Any], out: Sequence[Any]) -> Sequence[Array]:
+    def infer(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
         return self._call(inputs, out, waits=True)
 
-    def enqueue(self, inputs: Sequence[Any], out: Sequence[Any]) -> Sequence[Array]:
+    def enqueue(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
         return self._call(inputs, out, waits=False)
 
     def synchronize(self) -> None:
         self._stream.synchronize()
 
-    def clone(self, stream: Any) -> Runner:
+    def clone(self, stream: object) -> PlanRunner:
         gpu = TorchCuda(self._stream.device, stream)
         try:
-            return GpuRunner(self._forward, gpu, self._tf32, self._sets)
+            return GpuRunner(self.forward, gpu, self._tf32, self._sets)
         except BaseException:
             gpu.close()
             raise
@@ -83,9 +83,11 @@ class GpuRunner(Runner):
 
     def _start_afresh(self, forward: Forward) -> None:
         with reporting("the model cannot be copied"), self._gpu.current():
-            self._forward = forward.fresh()
+            self.forward = forward.fresh()
 
-    def _call(self, inputs: Sequence[Any], out: Sequence[Any], *, waits: bool) -> list[Array]:
+    def _call(
+        self, inputs: Sequence[Array], out: Sequence[Array | None], *, waits: bool
+    ) -> list[Array]:
         stream = self._stream
         reads = [array for array in inputs if isinstance(array, DeviceArray)]
         results: list[Array] = []  # a download's target must outlive it, on failure too
@@ -107,7 +109,7 @@ class GpuRunner(Runner):
                 stream.synchronize()
         return results
 
-    def _launch(self, inputs: Sequence[Any], waits: bool) -> Sequence[Tensor]:
+    def _launch(self, inputs: Sequence[Array], waits: bool) -> Sequence[Tensor]:
         shapes = tuple([array.shape for array in inputs])
         replay = self.graphs.get(shapes)
         if replay is not None:
@@ -129,12 +131,12 @@ class GpuRunner(Runner):
 
     def _run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         try:
-            return self._forward(tensors)
+            return self.forward(tensors)
         except OutOfMemoryError:
-            if not self._forward.module.is_pure:
+            if not self.forward.module.is_pure:
                 raise
         self._stream.device.empty_cache()
-        return self._forward(tensors)
+        return self.forward(tensors)
 
     def _as_tensor(self, array: Array, waits: bool, *, own: bool) -> Tensor:
         if isinstance(array, DeviceArray) and not own:
@@ -149,7 +151,9 @@ class GpuRunner(Runner):
         else:
             self._stream.enqueue_upload(tensor.data_ptr(), array, waits_later=waits)
 
-    def _deliver(self, tensor: Tensor, target: Any, waits: bool, results: list[Array]) -> None:
+    def _deliver(
+        self, tensor: Tensor, target: Array | None, waits: bool, results: list[Array]
+    ) -> None:
         """Start the copy of one output to ``target``, or to a new array, and add that."""
         if tensor.device != self._gpu.device:  # a size, or another Python number
             results.append(to_numpy(tensor, always_copy=True))

@@ -6,15 +6,18 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from fdhw.backends.poros.forward import Forward, difference
-from fdhw.backends.poros.guest import summary
-from fdhw.backends.poros.program import NotPossibleError
-from fdhw.backends.poros.tensors import Tensor, view_in_numpy
-from fdhw.backends.poros.torch_cuda import TorchCuda
-from fdhw.backends.poros.tuning import WARM_RUNS
-from fdhw.backends.poros.watching import obstacle_to_capture
+import torch
+from torch import Tensor
+
+from fdhw.backends.poros.programs.base import NotPossibleError
+from fdhw.backends.poros.programs.reference import difference
+from fdhw.backends.poros.runners.forward import Forward
+from fdhw.backends.poros.runners.torch_cuda import TorchCuda
+from fdhw.backends.poros.runners.tuning import WARM_RUNS
+from fdhw.backends.poros.runners.watching import obstacle_to_capture
+from fdhw.backends.poros.tensors import view_in_numpy
+from fdhw.backends.poros.torch_state import summary
 
 logger = logging.getLogger("fdhw.poros")
 
@@ -28,7 +31,7 @@ _MOST_COUNTED = 4096
 class Replay:
     """A graph, and the tensors whose addresses it has. A launch of any graph spoils ``outputs``."""
 
-    graph: Any
+    graph: torch.cuda.CUDAGraph
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 import importlib
 import io
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 
-from fdhw.backends.poros.eager import EagerProgram, private_eval_copy
-from fdhw.backends.poros.guest import quietly, reporting, summary
-from fdhw.backends.poros.program import Program
-from fdhw.backends.poros.script import ScriptProgram
+from fdhw.backends.poros.programs.base import Program
+from fdhw.backends.poros.programs.eager import EagerProgram, private_eval_copy
+from fdhw.backends.poros.programs.script import ScriptProgram
+from fdhw.backends.poros.torch_state import quietly, reporting, summary
 from fdhw.errors import ModelError, UnavailableError
 from fdhw.formats import torch_archive
 from fdhw.sources import Source
@@ -37,13 +36,13 @@ def _from_archive(source: Source) -> Program:
             ) from error
     if archive.format == torch_archive.TORCHSCRIPT:
         return ScriptProgram(archive)
-    from fdhw.backends.poros.exported import ExportedProgram
+    from fdhw.backends.poros.programs.exported import ExportedProgram
 
     return ExportedProgram(archive)
 
 
 def _from_object(source: Source) -> Program:
-    live: Any = source.object
+    live = source.object
     if isinstance(live, torch.export.ExportedProgram):
         stream = io.BytesIO()
         torch.export.save(live, stream)

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 
+from fdhw import cuda
 from fdhw.arrays import DeviceArray
 from fdhw.backends import tensorrt
 from fdhw.backends.arguments import Array
-from fdhw.backends.poros.forward import Reference, disagreement
-from fdhw.backends.poros.lowering import Lowering
-from fdhw.backends.poros.program import NotPossibleError
-from fdhw.backends.poros.runner import Runner
-from fdhw.device import Device
+from fdhw.backends.poros.programs.base import NotPossibleError
+from fdhw.backends.poros.programs.reference import Reference, disagreement
+from fdhw.backends.poros.runners.base import PlanRunner
+from fdhw.backends.poros.runners.lowering import Lowering
 from fdhw.errors import DriverError, InputError, ModelError, UnavailableError
+from fdhw.shapes import Shape
 
 logger = logging.getLogger("fdhw.poros")
 
@@ -25,7 +26,11 @@ _REFUSALS = (DriverError, InputError, ModelError, UnavailableError)
 
 
 def open_engine(
-    lowering: Lowering, reference: Reference, saved: bytes | None, device: Device, stream: Any
+    lowering: Lowering,
+    reference: Reference,
+    saved: bytes | None,
+    device: cuda.Device,
+    stream: object,
 ) -> tuple[EngineRunner, str]:
     """Return a checked engine and how it came about, or raise ``NotPossibleError``."""
     checked = "and it matches the module on the prewarm data"
@@ -41,7 +46,11 @@ def open_engine(
 
 
 def _checked(
-    lowering: Lowering, reference: Reference, saved: bytes | None, device: Device, stream: Any
+    lowering: Lowering,
+    reference: Reference,
+    saved: bytes | None,
+    device: cuda.Device,
+    stream: object,
 ) -> EngineRunner:
     options = lowering.options
     runner = None
@@ -49,7 +58,7 @@ def _checked(
         model = _open(lowering, saved, device, stream)
         runner = EngineRunner(model, lowering, stream, can_grow=saved is None)
         sets = runner.prewarm()
-        problem = disagreement(reference, sets, reduced=options.fp16 or options.tf32)
+        problem = disagreement(reference, sets, reduced=bool(options.fp16 or options.tf32))
         if problem is not None:
             raise NotPossibleError(f"the engine failed the check against the module: {problem}")
         return runner
@@ -61,20 +70,24 @@ def _checked(
         raise
 
 
-def _open(lowering: Lowering, saved: bytes | None, device: Any, stream: Any) -> Any:
+def _open(
+    lowering: Lowering, saved: bytes | None, device: cuda.Device, stream: object
+) -> tensorrt.TensorRTBackend:
     source, options = lowering.lower() if saved is None else (saved, {})
     return tensorrt.TensorRTBackend(source, device=device, stream=stream, **options)
 
 
-class EngineRunner(Runner):
+class EngineRunner(PlanRunner):
     """Owns a TensorRT backend. One that was opened from a saved engine cannot grow by itself."""
 
-    def __init__(self, model: Any, lowering: Lowering, stream: Any, *, can_grow: bool) -> None:
+    def __init__(
+        self, model: tensorrt.TensorRTBackend, lowering: Lowering, stream: object, *, can_grow: bool
+    ) -> None:
         self._model = model
         self._lowering = lowering
         self._stream = stream
         self._can_grow = can_grow
-        self._outgrown: Any = None
+        self._outgrown: tensorrt.TensorRTBackend | None = None
         self._output_names = lowering.output_names
         taken = {info.name: info.dtype for info in model.inputs}
         self._inputs = [
@@ -84,7 +97,6 @@ class EngineRunner(Runner):
             )
             if name in taken
         ]
-        self._shapes: list[Any] = []
 
     def prewarm(self) -> list[Any]:
         """Run every prewarm set until it counts as repeated, and return the results."""
@@ -95,20 +107,16 @@ class EngineRunner(Runner):
             results.append(self.infer(arrays, nothing))
         return results
 
-    def infer(self, inputs: Sequence[Any], out: Sequence[Any]) -> Sequence[Array]:
-        feed = self._feed(inputs)
-        results = self._model.infer(feed, out=self._targets(out))
-        return [results[name] for name in self._output_names]
+    def infer(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
+        return self._call(self._model.infer, inputs, out)
 
-    def enqueue(self, inputs: Sequence[Any], out: Sequence[Any]) -> Sequence[Array]:
-        feed = self._feed(inputs)
-        results = self._model.enqueue(feed, out=self._targets(out))
-        return [results[name] for name in self._output_names]
+    def enqueue(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
+        return self._call(self._model.enqueue, inputs, out)
 
     def synchronize(self) -> None:
         self._model.synchronize()
 
-    def clone(self, stream: Any) -> Runner:
+    def clone(self, stream: object) -> PlanRunner:
         twin = self._model.clone(stream=stream)
         return EngineRunner(twin, self._lowering, stream, can_grow=self._can_grow)
 
@@ -122,39 +130,32 @@ class EngineRunner(Runner):
     def serialized_engine(self) -> bytes:
         return bytes(self._model.serialize())
 
-    def _feed(self, inputs: Sequence[Any]) -> dict[str, Any]:
-        feed = {
-            name: _narrowed(inputs[place]) if narrows else inputs[place]
-            for name, place, narrows in self._inputs
-        }
-        if (
-            not self._can_grow
-            and (shapes := [each.shape for each in feed.values()]) != self._shapes
-        ):
-            self._make_room(feed)
-            self._shapes = shapes
-        return feed
-
-    def _targets(self, out: Sequence[Any]) -> dict[str, Any] | None:
-        pairs = zip(self._output_names, out, strict=True)
-        return {name: target for name, target in pairs if target is not None} or None
-
-    def _make_room(self, feed: dict[str, Any]) -> None:
+    def prepare(self, shapes: Sequence[Shape]) -> None:
         """Go back to the graph when an input is out of a saved engine's range."""
         ranges = self._model.ranges
-        if all(
-            low <= size <= high
-            for name, array in feed.items()
-            for low, size, high in zip(ranges[name].min, array.shape, ranges[name].max, strict=True)
-        ):
+        if self._can_grow or all(shapes[place] in ranges[name] for name, place, _ in self._inputs):
             return
         try:
-            model = _open(self._lowering, None, self._model.device, self._stream)
+            model = _open(self._lowering, None, cast(cuda.Device, self._model.device), self._stream)
         except NotPossibleError as error:
             raise ModelError(f"the input is out of the saved engine's range, and {error}") from None
         self._model.synchronize()
         # The old backend stays open, since closing it would free the results of its enqueue.
         self._outgrown, self._model, self._can_grow = self._model, model, True
+
+    def _call(
+        self,
+        run: Callable[..., Mapping[str, Array]],
+        inputs: Sequence[Array],
+        out: Sequence[Array | None],
+    ) -> list[Array]:
+        feed = {
+            name: _narrowed(inputs[place]) if narrows else inputs[place]
+            for name, place, narrows in self._inputs
+        }
+        pairs = zip(self._output_names, out, strict=True)
+        results = run(feed, out={name: each for name, each in pairs if each is not None} or None)
+        return [results[name] for name in self._output_names]
 
 
 def _narrowed(array: Array) -> Array:

@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import torch
+
+from fdhw.backends.poros.arguments import Parameter
 from fdhw.backends.poros.prewarm import Prewarm
-from fdhw.backends.poros.results import Layout
-from fdhw.backends.poros.signature import Parameter
+from fdhw.backends.poros.results import ResultStructure
 from fdhw.formats.torch_archive import Archive
 from fdhw.info import TensorInfo
 
@@ -66,7 +68,7 @@ class Program(ABC):
     outputs: Sequence[TensorInfo] = ()
 
     @abstractmethod
-    def build(self, device: Any, variant: Variant) -> Module:
+    def build(self, device: torch.device, variant: Variant) -> Module:
         """Return ``variant`` on a torch device, or raise ``NotPossibleError``."""
 
     @abstractmethod
@@ -75,7 +77,11 @@ class Program(ABC):
 
     @abstractmethod
     def to_onnx(
-        self, prewarm: Prewarm, layout: Layout, inputs: Sequence[str], outputs: Sequence[str]
+        self,
+        prewarm: Prewarm,
+        structure: ResultStructure,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
     ) -> bytes:
         """Return the graph with flat inputs and outputs, named as given."""
 

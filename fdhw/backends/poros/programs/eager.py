@@ -8,18 +8,17 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import torch
 
-from fdhw.backends.poros.forward import disagreement, reference_of
-from fdhw.backends.poros.guest import quietly, summary
+from fdhw.backends.poros.arguments import Parameter
 from fdhw.backends.poros.prewarm import Prewarm
-from fdhw.backends.poros.program import Module, NotPossibleError, Program, Variant
-from fdhw.backends.poros.results import Layout
-from fdhw.backends.poros.script import ScriptProgram
-from fdhw.backends.poros.signature import Parameter
+from fdhw.backends.poros.programs.base import Module, NotPossibleError, Program, Variant
+from fdhw.backends.poros.programs.reference import disagreement, reference_of
+from fdhw.backends.poros.programs.script import ScriptProgram
+from fdhw.backends.poros.results import ResultStructure
 from fdhw.backends.poros.tensors import to_torch
+from fdhw.backends.poros.torch_state import quietly, summary
 from fdhw.formats import torch_archive
 from fdhw.sources import Source
 
@@ -29,7 +28,7 @@ logger = logging.getLogger("fdhw.poros")
 class EagerProgram(Program):
     """A private copy of a Python module. ``problem`` says why it is not TorchScript."""
 
-    def __init__(self, module: Any, problem: str) -> None:
+    def __init__(self, module: torch.nn.Module, problem: str) -> None:
         self._module = module
         self.problem = problem
         self.parameters = [
@@ -44,7 +43,7 @@ class EagerProgram(Program):
             if each.kind is not each.VAR_KEYWORD
         ]
 
-    def build(self, device: Any, variant: Variant) -> Module:
+    def build(self, device: torch.device, variant: Variant) -> Module:
         if variant.channels_last:
             raise NotPossibleError("Python code may depend on the memory layout")
         module = copy.deepcopy(self._module).to(device)
@@ -56,7 +55,11 @@ class EagerProgram(Program):
         raise NotPossibleError(self.problem)
 
     def to_onnx(
-        self, prewarm: Prewarm, layout: Layout, inputs: Sequence[str], outputs: Sequence[str]
+        self,
+        prewarm: Prewarm,
+        structure: ResultStructure,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
     ) -> bytes:
         raise NotPossibleError(self.problem)
 
@@ -82,14 +85,14 @@ class EagerProgram(Program):
         program = ScriptProgram(archive, prewarm.signature.arguments)
         twice = Prewarm(prewarm.signature, [*prewarm.sets, prewarm.sets[0]])  # to expose state
         expected, found = (reference_of(each, twice) for each in (self, program))
-        if expected.layout.names != found.layout.names:
+        if expected.structure.names != found.structure.names:
             raise NotPossibleError("the trace has other outputs")
         if problem := disagreement(expected, found.sets, reduced=False):
             raise NotPossibleError(problem)
         return program
 
 
-def private_eval_copy(module: Any) -> Any:
+def private_eval_copy(module: torch.nn.Module) -> torch.nn.Module:
     """Return a deep copy of a live module, on the CPU and in eval mode."""
     # deepcopy refuses tensors that were computed from parameters, as weight_norm's are.
     computed = {
@@ -104,12 +107,12 @@ def private_eval_copy(module: Any) -> Any:
     return private
 
 
-def halve_weights(module: Any) -> None:
+def halve_weights(module: torch.nn.Module) -> None:
     """Make float32 weights float16. ``module.half()`` would convert every other float too."""
     module._apply(lambda each: each.half() if each.dtype == torch.float32 else each)
 
 
-def copy_sharing_weights(module: Any) -> Any:
+def copy_sharing_weights(module: torch.nn.Module) -> torch.nn.Module:
     """Return a module with the same parameters, and its own copy of any other state."""
     return copy.deepcopy(module, {id(weight): weight for weight in module.parameters()})
 

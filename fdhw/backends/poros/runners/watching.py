@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -15,7 +16,7 @@ _READS_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _CONVOLUTIONS = {"aten::convolution", "aten::_convolution"}
 
 
-def obstacle_to_capture(work: Callable[[], object], device: Any) -> str | None:
+def obstacle_to_capture(work: Callable[[], object], device: torch.device) -> str | None:
     """Run ``work``, and return why it cannot be a CUDA graph on ``device``, if it cannot.
 
     A graph replays kernels and nothing else. So it is right if the host never looks at the
@@ -23,9 +24,9 @@ def obstacle_to_capture(work: Callable[[], object], device: Any) -> str | None:
     """
     obstacles = []
 
-    def note(op: Any, args: Any, kwargs: Any, result: Any) -> None:
+    def note(op: OpOverload, args: Sequence[object], kwargs: object, result: object) -> None:
         if problem := _problem(op, args, pytree.tree_leaves((args, kwargs, result)), device):
-            obstacles.append(f"{op._schema.name} {problem}")
+            obstacles.append(f"{_name(op)} {problem}")
 
     with Watcher(note):
         work()
@@ -36,8 +37,8 @@ def picks_direct_kernels(work: Callable[[], object]) -> bool:
     """Run ``work``, and tell whether it convolves, each time with the CPU's plainest kernel."""
     picks = set()
 
-    def note(op: Any, args: Any, kwargs: Any, result: Any) -> None:
-        if op._schema.name in _CONVOLUTIONS:
+    def note(op: OpOverload, args: Sequence[object], kwargs: object, result: object) -> None:
+        if _name(op) in _CONVOLUTIONS:
             picks.add(torch._C._select_conv_backend(*args[:9]))
 
     with Watcher(note):
@@ -48,7 +49,7 @@ def picks_direct_kernels(work: Callable[[], object]) -> bool:
 class Watcher(TorchDispatchMode):  # type: ignore[misc]
     """Reports each operator that this thread runs, those of TorchScript's interpreter included."""
 
-    def __init__(self, note: Callable[[Any, Any, Any, Any], None]) -> None:
+    def __init__(self, note: Callable[..., None]) -> None:
         super().__init__()
         self._note = note
 
@@ -56,7 +57,9 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
     def _should_skip_dynamo(cls) -> bool:
         return False  # skipping it would import it, which takes seconds
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         with self:  # in inference mode, an operator arrives before it is split into its parts
             result = op.decompose(*args, **kwargs)
@@ -66,10 +69,16 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
         return result
 
 
-def _problem(op: Any, args: Any, values: list[Any], device: Any) -> str | None:
+def _name(op: OpOverload) -> str:
+    return str(op.name().partition(".")[0])
+
+
+def _problem(
+    op: OpOverload, args: Any, values: list[torch.Tensor], device: torch.device
+) -> str | None:
     tensors = [each for each in values if torch.is_tensor(each)]
     on_host = [each for each in tensors if each.device != device]
-    name = op._schema.name
+    name = _name(op)
     if op.namespace != "aten":
         return "is not one of torch's own operators"
     if any(each.is_nested for each in tensors):  # as attention makes from a padding mask

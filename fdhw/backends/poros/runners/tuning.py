@@ -6,14 +6,16 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+
+import torch
 
 from fdhw import dtypes
-from fdhw.backends.poros.forward import Forward, Reference, disagreement
-from fdhw.backends.poros.guest import reporting, summary
 from fdhw.backends.poros.prewarm import Prewarm
-from fdhw.backends.poros.program import Program, Variant
+from fdhw.backends.poros.programs.base import Program, Variant
+from fdhw.backends.poros.programs.reference import Reference, disagreement
+from fdhw.backends.poros.runners.forward import Forward
 from fdhw.backends.poros.tensors import to_torch
+from fdhw.backends.poros.torch_state import reporting, summary
 
 logger = logging.getLogger("fdhw.poros")
 
@@ -27,7 +29,7 @@ _CLEAR_WIN = 0.97
 _LEAST_CPU_ELEMENTS = 20_000
 
 # Given a forward and its inputs, returns a function that runs it as it will be run, and waits.
-Stepper = Callable[[Forward, list[Any]], Callable[[], object]]
+Stepper = Callable[[Forward, list[torch.Tensor]], Callable[[], object]]
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Tuner:
     program: Program
     prewarm: Prewarm
     reference: Reference
-    device: Any
+    device: torch.device
     fp16: bool
     tf32: bool
 
@@ -64,9 +66,9 @@ class Tuner:
 
     def _build(self, variant: Variant) -> Forward:
         module = self.program.build(self.device, variant)
-        layout, signature = self.reference.layout, self.prewarm.signature
+        structure, signature = self.reference.structure, self.prewarm.signature
         kinds = [dtypes.TORCH.from_numpy(array.dtype) for array in self.reference.sets[0]]
-        return Forward(module, variant, self.device, signature, layout, kinds)
+        return Forward(module, variant, self.device, signature, structure, kinds)
 
     def checked(self, variant: Variant) -> Forward | None:
         """Return ``variant`` if it can be built, and agrees with the original."""

@@ -6,21 +6,24 @@ import io
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
+from fdhw.backends.poros.arguments import Form
 from fdhw.backends.poros.prewarm import Prewarm
-from fdhw.backends.poros.program import NotPossibleError
-from fdhw.backends.poros.results import Layout
-from fdhw.backends.poros.signature import Form
+from fdhw.backends.poros.programs.base import NotPossibleError
+from fdhw.backends.poros.results import ResultStructure
 from fdhw.backends.poros.tensors import to_torch
 
 OPSET = 18
 
 
 def script_to_onnx(
-    module: Any, prewarm: Prewarm, layout: Layout, inputs: Sequence[str], outputs: Sequence[str]
+    module: torch.nn.Module,
+    prewarm: Prewarm,
+    structure: ResultStructure,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
 ) -> bytes:
     """Export a TorchScript module, with its branches and loops, and free axes where sets differ."""
     varying = {
@@ -32,7 +35,7 @@ def script_to_onnx(
     stream = io.BytesIO()
     with _no_graph_dump(), torch.no_grad():
         torch.onnx.export(
-            _flattened(module, prewarm, layout),
+            _flattened(module, prewarm, structure),
             tuple(to_torch(array).clone() for array in largest),
             stream,
             dynamo=False,
@@ -44,7 +47,9 @@ def script_to_onnx(
     return stream.getvalue()
 
 
-def exported_to_onnx(program: Any, inputs: Sequence[str], outputs: Sequence[str]) -> bytes:
+def exported_to_onnx(
+    program: torch.export.ExportedProgram, inputs: Sequence[str], outputs: Sequence[str]
+) -> bytes:
     """Export a ``torch.export`` program, whose free axes are its own."""
     with _no_log("torch.onnx"):
         result = torch.onnx.export(
@@ -57,7 +62,9 @@ def exported_to_onnx(program: Any, inputs: Sequence[str], outputs: Sequence[str]
     return bytes(result.model_proto.SerializeToString())
 
 
-def _flattened(module: Any, prewarm: Prewarm, layout: Layout) -> Any:
+def _flattened(
+    module: torch.nn.Module, prewarm: Prewarm, structure: ResultStructure
+) -> torch.nn.Module:
     """Wrap ``module`` so that it takes and returns plain tensors, as the exporter needs."""
 
     class Flat(torch.nn.Module):  # type: ignore[misc]  # a new class, since it gets a new method
@@ -76,7 +83,7 @@ def _flattened(module: Any, prewarm: Prewarm, layout: Layout) -> Any:
     flat.define(
         f"def forward(self, {', '.join(names)}):\n"
         f"    result = self.inner.forward({', '.join(arguments)})\n"
-        f"    return ({', '.join(f'result{accessor}' for accessor in layout.accessors)},)\n"
+        f"    return ({', '.join(f'result{accessor}' for accessor in structure.accessors)},)\n"
     )
     return flat
 

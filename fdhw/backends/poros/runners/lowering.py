@@ -4,16 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fdhw.backends.poros.guest import quietly, summary
+from fdhw.backends.poros.options import PorosOptions
 from fdhw.backends.poros.prewarm import Prewarm
-from fdhw.backends.poros.program import NotPossibleError, Program
-from fdhw.backends.poros.results import Layout
-from fdhw.backends.poros.settings import Options
+from fdhw.backends.poros.programs.base import NotPossibleError, Program
+from fdhw.backends.poros.results import ResultStructure
+from fdhw.backends.poros.torch_state import quietly, summary
+from fdhw.ranges import ShapeRange
 from fdhw.shapes import Shape
+
+if TYPE_CHECKING:
+    from onnx import GraphProto
 
 
 @dataclass(frozen=True)
@@ -22,8 +26,8 @@ class Lowering:
 
     program: Program
     prewarm: Prewarm
-    layout: Layout
-    options: Options
+    structure: ResultStructure
+    options: PorosOptions
 
     @property
     def input_names(self) -> list[str]:
@@ -33,7 +37,7 @@ class Lowering:
     @property
     def output_names(self) -> list[str]:
         """The engine's name for each output."""
-        return _usable(self.layout.names, "output", self.input_names)
+        return _usable(self.structure.names, "output", self.input_names)
 
     def lower(self) -> tuple[bytes, dict[str, Any]]:
         """Return the ONNX model and the options to build it with, or raise ``NotPossibleError``."""
@@ -43,7 +47,7 @@ class Lowering:
             with quietly():
                 names = self.input_names, self.output_names
                 model = onnx.load_from_string(
-                    self.program.to_onnx(self.prewarm, self.layout, *names)
+                    self.program.to_onnx(self.prewarm, self.structure, *names)
                 )
             _check_names(model.graph, *names)
             if self.options.long_to_int:
@@ -66,9 +70,13 @@ class Lowering:
         by_size = sorted(sets, key=lambda shapes: (sum(map(np.prod, shapes)), shapes))
         typical = by_size[len(by_size) // 2]
         ranges = {}
-        for place, name in enumerate(self.input_names):
-            axes = list(zip(*(shapes[place] for shapes in sets), strict=True))
-            ranges[name] = tuple(map(min, axes)), typical[place], tuple(map(max, axes))
+        for name, opt, shapes in zip(
+            self.input_names, typical, zip(*sets, strict=True), strict=True
+        ):
+            bounds = ShapeRange((-1,) * len(opt))
+            for shape in shapes:
+                bounds.update(shape)
+            ranges[name] = bounds.min, opt, bounds.max
         return ranges
 
 
@@ -80,13 +88,13 @@ def _usable(names: Sequence[str], role: str, taken: Sequence[str]) -> list[str]:
     ]
 
 
-def _check_names(graph: Any, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+def _check_names(graph: GraphProto, inputs: Sequence[str], outputs: Sequence[str]) -> None:
     takes, gives = ([value.name for value in values] for values in (graph.input, graph.output))
     if not set(takes) <= set(inputs) or gives != list(outputs):
         raise NotPossibleError(f"the exported graph takes {takes} and gives {gives}")
 
 
-def _take_int32(graph: Any) -> None:
+def _take_int32(graph: GraphProto) -> None:
     """Make int64 inputs int32. They are widened at once, so no sum or product can wrap."""
     from onnx import TensorProto, helper
 
@@ -100,7 +108,7 @@ def _take_int32(graph: Any) -> None:
             )
 
 
-def _redirect(graph: Any, old: str, new: str) -> None:
+def _redirect(graph: GraphProto, old: str, new: str) -> None:
     for node in graph.node:
         node.input[:] = [new if name == old else name for name in node.input]
         for attribute in node.attribute:

@@ -6,18 +6,17 @@ import io
 import operator
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 import torch.export.passes
 from torch.utils import _pytree as pytree
 
-from fdhw.backends.poros.eager import copy_sharing_weights, halve_weights
-from fdhw.backends.poros.exporting import exported_to_onnx
+from fdhw.backends.poros.arguments import Form, Parameter
 from fdhw.backends.poros.prewarm import Prewarm
-from fdhw.backends.poros.program import Module, NotPossibleError, Program, Variant
-from fdhw.backends.poros.results import Layout
-from fdhw.backends.poros.signature import Form, Parameter
+from fdhw.backends.poros.programs.base import Module, NotPossibleError, Program, Variant
+from fdhw.backends.poros.programs.eager import copy_sharing_weights, halve_weights
+from fdhw.backends.poros.programs.onnx_export import exported_to_onnx
+from fdhw.backends.poros.results import ResultStructure
 from fdhw.formats import torch_archive
 from fdhw.sources import Source
 
@@ -36,7 +35,7 @@ class ExportedProgram(Program):
         self.outputs = network.outputs
         self.parameters = _parameters(self._load("cpu"))
 
-    def build(self, device: Any, variant: Variant) -> Module:
+    def build(self, device: torch.device, variant: Variant) -> Module:
         module = self._load(device).module().requires_grad_(False)
         graphs = _graphs(module)
         calls = [node for graph in graphs for node in graph.graph.nodes if _schema(node)]
@@ -68,16 +67,20 @@ class ExportedProgram(Program):
         return sum(node.op == "call_function" for graph in graphs for node in graph.graph.nodes)
 
     def to_onnx(
-        self, prewarm: Prewarm, layout: Layout, inputs: Sequence[str], outputs: Sequence[str]
+        self,
+        prewarm: Prewarm,
+        structure: ResultStructure,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
     ) -> bytes:
         return exported_to_onnx(self._load("cpu"), inputs, outputs)
 
-    def _load(self, device: Any) -> Any:
+    def _load(self, device: torch.device) -> torch.export.ExportedProgram:
         program = torch.export.load(io.BytesIO(self.archive.data))
         return torch.export.passes.move_to_device_pass(program, device)
 
 
-def _parameters(program: Any) -> list[Parameter]:
+def _parameters(program: torch.export.ExportedProgram) -> list[Parameter]:
     kinds = torch.export.graph_signature
     forms = [
         ["fixed", spec.arg.value]
@@ -96,7 +99,7 @@ def _parameters(program: Any) -> list[Parameter]:
     ]
 
 
-def _form(value: Any, leaves: Sequence[Form]) -> Form:
+def _form(value: object, leaves: Sequence[Form]) -> Form:
     if isinstance(value, int):
         return leaves[value]
     if isinstance(value, dict):
@@ -107,15 +110,15 @@ def _form(value: Any, leaves: Sequence[Form]) -> Form:
     return None
 
 
-def _graphs(module: Any) -> list[Any]:
+def _graphs(module: torch.nn.Module) -> list[torch.fx.GraphModule]:
     return [part for part in module.modules() if isinstance(part, torch.fx.GraphModule)]
 
 
-def _schema(node: Any) -> Any:
+def _schema(node: torch.fx.Node) -> torch.FunctionSchema:
     return getattr(node.target, "_schema", None)
 
 
-def _written(graphs: Sequence[Any]) -> set[str]:
+def _written(graphs: Sequence[torch.fx.GraphModule]) -> set[str]:
     """Return which of "placeholder" (inputs) and "get_attr" (state) a run may change."""
     written = set()
     for graph in graphs:
@@ -129,7 +132,7 @@ def _written(graphs: Sequence[Any]) -> set[str]:
     return written & {"placeholder", "get_attr"}
 
 
-def _targets(node: Any) -> Iterator[Any]:
+def _targets(node: torch.fx.Node) -> Iterator[torch.fx.Node]:
     arguments = _schema(node).arguments
     given = {each.name: arg for each, arg in zip(arguments, node.args, strict=False)}
     given.update(node.kwargs)
@@ -140,11 +143,11 @@ def _targets(node: Any) -> Iterator[Any]:
             yield from filter(_is_node, pytree.tree_leaves(given.get(each.name)))
 
 
-def _is_node(value: Any) -> bool:
+def _is_node(value: object) -> bool:
     return isinstance(value, torch.fx.Node)
 
 
-def _is_alias(node: Any) -> bool:
+def _is_alias(node: torch.fx.Node) -> bool:
     if not node.args or not _is_node(node.args[0]):
         return False
     schema = _schema(node)

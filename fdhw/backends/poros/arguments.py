@@ -30,7 +30,7 @@ class Parameter:
     variadic: bool = False
 
 
-class Signature:
+class CallSignature:
     """The arguments that a model is called with."""
 
     def __init__(self, arguments: Sequence[Parameter]) -> None:
@@ -48,7 +48,7 @@ class Signature:
             for name, kind in zip(self.names, self.kinds, strict=True)
         ]
 
-    def check_matches(self, other: Signature, what: str, who: str) -> None:
+    def check_matches(self, other: CallSignature, what: str, who: str) -> None:
         """Refuse ``what``, whose signature is ``other``, unless it has these arguments."""
         if sorted(other.names) != sorted(self.names):
             raise InputError(f"{what} has inputs {other.names}, but {who} {self.names}")
@@ -56,11 +56,11 @@ class Signature:
         if theirs != ours:
             raise InputError(f"{what} has the arguments {theirs}, but {who} {ours}")
 
-    def with_arrays(self, values: Sequence[Any]) -> list[Any]:
+    def with_arrays(self, values: Sequence[object]) -> list[object]:
         """Return flat ``values``, with an array for each Python number that stands for one."""
         return list(map(_as_array, self.kinds, values))
 
-    def bind(self, tensors: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+    def bind(self, tensors: Sequence[object]) -> tuple[list[object], dict[str, object]]:
         """Return the positional and the keyword arguments that ``tensors`` make."""
         supply = iter(tensors)
         values = [(each, _assemble(each.form, supply)) for each in self.arguments]
@@ -70,12 +70,12 @@ class Signature:
         )
 
 
-def required_signature(parameters: Sequence[Parameter]) -> Signature:
+def required_signature(parameters: Sequence[Parameter]) -> CallSignature:
     """Return the signature of a call that leaves out whatever has a default."""
     return _signature([each for each in parameters if not each.optional and not each.variadic])
 
 
-def signature_of_call(parameters: Sequence[Parameter], given: Any) -> Signature:
+def signature_of_call(parameters: Sequence[Parameter], given: object) -> CallSignature:
     """Return the signature that a first call to ``infer`` means, optional arguments included."""
     required = required_signature(parameters)
     if isinstance(given, Mapping):
@@ -91,17 +91,17 @@ def signature_of_call(parameters: Sequence[Parameter], given: Any) -> Signature:
     return _signature(_by_keyword_after_gap(spread, chosen))
 
 
-def is_structured(given: Any) -> bool:
+def is_structured(given: object) -> bool:
     """Tell whether a call spells its arguments as ``forward`` takes them, and not flat."""
-    values = given.values() if isinstance(given, Mapping) else given
-    return isinstance(given, Mapping | list | tuple) and any(
+    values = list(given.values()) if isinstance(given, Mapping) else given
+    return isinstance(values, list | tuple) and any(
         isinstance(value, Mapping | list | tuple | str | None) for value in values
     )
 
 
 def split_arguments(
-    parameters: Sequence[Parameter], given: Any, what: str
-) -> tuple[Signature, list[Any]]:
+    parameters: Sequence[Parameter], given: object, what: str
+) -> tuple[CallSignature, list[object]]:
     """Return the signature and the flat values of one prewarm set, or of a structured call."""
     if isinstance(given, Mapping):
         named = dict(given)
@@ -120,25 +120,25 @@ def split_arguments(
         raise InputError(f"{what} has {unknown[0]!r}, but {_takes(spread)}")
     if missing := [each.name for each in spread if not each.optional and each.name not in named]:
         raise InputError(f"{what} lacks {missing[0]!r}; {_takes(spread)}")
-    leaves: list[Any] = []
+    leaves: list[object] = []
     chosen = [
         replace(each, form=_form_of(named[each.name], each.form, leaves))
         for each in _by_keyword_after_gap(spread, [each for each in spread if each.name in named])
     ]
-    return Signature(chosen), leaves
+    return CallSignature(chosen), leaves
 
 
-def _signature(arguments: Sequence[Parameter]) -> Signature:
+def _signature(arguments: Sequence[Parameter]) -> CallSignature:
     for each in arguments:
         if each.form is None:
             raise ModelError(
                 f"the model's parameter {each.name!r} is not a tensor; "
                 "pass prewarm= to show what it holds"
             )
-    return Signature(arguments)
+    return CallSignature(arguments)
 
 
-def _as_array(kind: str, value: Any) -> Any:
+def _as_array(kind: str, value: object) -> object:
     if kind == "tensor" or type(value) not in SCALARS.values():
         return value
     array = np.array(value)
@@ -168,7 +168,7 @@ def _by_keyword_after_gap(every: list[Parameter], chosen: list[Parameter]) -> li
     ]
 
 
-def _form_of(value: Any, declared: Form, leaves: list[Any]) -> Form:
+def _form_of(value: object, declared: Form, leaves: list[object]) -> Form:
     """Return the form of ``value``, and add its arrays to ``leaves``."""
     kind, inner = declared if isinstance(declared, list) else (declared, None)
     if kind == "fixed":

@@ -1,0 +1,96 @@
+"""What a caller asks of the compiler, and what it decided."""
+
+# ruff: noqa: RUF009 (``option`` makes a field)
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal, get_args
+
+from fdhw import parsing
+from fdhw.device import Device
+from fdhw.errors import InputError
+from fdhw.options import Options, flag, integer, option
+from fdhw.shapes import MAX_BYTES
+
+EngineName = Literal["tensorrt", "torch"]
+
+# The options that a ``.poros`` file remembers, and their values where nobody gave one.
+_SAVED: dict[str, Any] = {
+    "engine": None,
+    "fp16": False,
+    "tf32": False,
+    "long_to_int": False,
+    "unconst_ops_threshold": 10,
+    "workspace": 2**30,
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Which ``engine`` runs a model, ``"tensorrt"`` or ``"torch"``, and the ``reason`` for it."""
+
+    engine: EngineName
+    reason: str
+
+
+def _engine(name: str, value: object) -> object:
+    if not isinstance(value, str) or value not in get_args(EngineName):
+        known = " or ".join(map(repr, get_args(EngineName)))
+        raise InputError(f"{name} must be {known}, not {value!r}")
+    return value
+
+
+def _threshold(name: str, value: object) -> object:
+    return _SAVED[name] if (count := integer(name, value, -1)) == -1 else count
+
+
+@dataclass(frozen=True, kw_only=True)
+class PorosOptions(Options):
+    """The options of ``PorosBackend``."""
+
+    prewarm: Iterable[object] | None = option(
+        None,
+        "Compile for one set of inputs: a .npz, or .npy files in order with commas. Repeatable.",
+        metavar="FILES",
+        parse=tuple,
+        repeats=True,
+    )
+    device: int | str | Device | None = option(None, clones=True)
+    engine: EngineName | None = option(
+        None, "Insist on tensorrt or on torch.", check=_engine, metavar="NAME"
+    )
+    fp16: bool | None = option(None, check=flag)
+    tf32: bool | None = option(None, check=flag)
+    long_to_int: bool | None = option(
+        None,
+        "Use int32 for int64 inside engines.",
+        check=flag,
+        spelling="--long-to-int/--no-long-to-int",
+    )
+    unconst_ops_threshold: int | None = option(
+        None,
+        "Leave a graph of at most this many operators in torch.",
+        check=_threshold,
+        metavar="N",
+        parse=parsing.whole_number,
+    )
+    workspace: int | None = option(None, check=partial(integer, maximum=MAX_BYTES))
+    cast: bool = option(False, check=flag)
+    stream: object = option(None, clones=True)
+
+    def saved(self) -> dict[str, Any]:
+        """Return those that a ``.poros`` file remembers."""
+        return {name: getattr(self, name) for name in _SAVED}
+
+    def completed(self, saved: Mapping[str, Any] = _SAVED) -> PorosOptions:
+        """Return these with a file's value, or the default, for each that was not given."""
+        missing = {name: saved[name] for name, value in self.saved().items() if value is None}
+        return replace(self, prewarm=None, **missing)
+
+    def builds_like(self, saved: Mapping[str, Any]) -> bool:
+        """Tell whether an engine that was built with the ``saved`` options honours these."""
+        names = "fp16", "tf32", "long_to_int", "workspace"
+        return all(getattr(self, name) == saved[name] for name in names)

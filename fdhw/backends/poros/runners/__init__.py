@@ -1,0 +1,1 @@
+"""What runs a program: torch on the CPU, torch on a GPU, or an engine."""

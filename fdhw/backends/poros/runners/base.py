@@ -1,0 +1,38 @@
+"""What runs a compiled model."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from fdhw.backends.arguments import Array
+from fdhw.shapes import Shape
+
+
+class PlanRunner(ABC):
+    """The hooks of ``fdhw.Backend`` that depend on the plan. The defaults suit a CPU."""
+
+    def prepare(self, shapes: Sequence[Shape]) -> None:  # noqa: B027
+        """See ``Backend.on_shapes``."""
+
+    @abstractmethod
+    def infer(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
+        """See ``Backend.on_infer``."""
+
+    def enqueue(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
+        """See ``Backend.on_enqueue``."""
+        return self.infer(inputs, out)
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for what ``enqueue`` started."""
+
+    @abstractmethod
+    def clone(self, stream: object) -> PlanRunner:
+        """Return a runner on the same device, with the same weights."""
+
+    def close(self) -> None:  # noqa: B027
+        """Free what this holds, beyond what goes with the last reference to it."""
+
+    def serialized_engine(self) -> bytes | None:
+        """Return the TensorRT engine, if there is one."""
+        return None

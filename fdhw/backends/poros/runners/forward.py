@@ -1,0 +1,79 @@
+"""Call a module on flat tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fdhw.backends.poros.arguments import CallSignature
+from fdhw.backends.poros.programs.base import Module, Variant
+from fdhw.backends.poros.programs.reference import failure, to_host
+from fdhw.backends.poros.results import ResultStructure
+from fdhw.backends.poros.tensors import to_torch
+from fdhw.host import HostArray
+
+
+@dataclass(eq=False)
+class Forward:
+    """One instance of a module: flat tensors in, flat tensors out, and its inputs unchanged."""
+
+    module: Module
+    variant: Variant
+    device: torch.device
+    signature: CallSignature
+    structure: ResultStructure
+    # The original's, where lower precision would otherwise change them.
+    output_dtypes: Sequence[torch.dtype]
+
+    def __post_init__(self) -> None:
+        with torch.inference_mode(False):  # or its state could change only in that mode
+            self.call = self.module.instantiate()
+        is_plain = self.variant.precision == "full" and self.signature.is_flat
+        self.is_direct = is_plain and not self.module.needs_own_inputs
+
+    def fresh(self) -> Forward:
+        """Return an instance with the same weights, in the module's initial state."""
+        return replace(self)
+
+    def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        had_grad = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)  # what no_grad does, in a fifth of the time
+        try:
+            if self.is_direct:
+                return self.structure.flatten(self.call(*tensors))
+            return self._adapted(tensors)
+        except Exception as error:
+            raise failure(error, self.signature, tensors) from error
+        finally:
+            torch._C._set_grad_enabled(had_grad)
+
+    def on_host(self, arrays: Sequence[HostArray]) -> list[HostArray]:
+        """Run on host arrays by the plainest route, for checking."""
+        return to_host(self([to_torch(array).to(self.device) for array in arrays]))
+
+    def _adapted(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        precision = self.variant.precision
+        args, kwargs = self.signature.bind([self._prepared(tensor) for tensor in tensors])
+        if precision == "autocast":
+            # Unoptimised, TorchScript leaves the casts to the same rules as eager code.
+            with (
+                torch.autocast(self.device.type, torch.float16, cache_enabled=False),
+                torch.jit.optimized_execution(False),
+            ):
+                results = self.structure.flatten(self.call(*args, **kwargs))
+        else:
+            results = self.structure.flatten(self.call(*args, **kwargs))
+        if precision == "full":
+            return results
+        return [
+            result.to(dtype) if result.dtype == torch.float16 else result
+            for result, dtype in zip(results, self.output_dtypes, strict=True)
+        ]
+
+    def _prepared(self, tensor: Tensor) -> Tensor:
+        if self.variant.precision == "half" and tensor.dtype == torch.float32:
+            return tensor.half()
+        return tensor.clone() if self.module.needs_own_inputs else tensor
