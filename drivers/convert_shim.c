@@ -113,11 +113,11 @@ static strip_t strip_in(tile_t *tile, ptrdiff_t size) {
     return (strip_t){{tile->planes[0], tile->planes[1], tile->planes[2]}, size};
 }
 
-/* If `pixels` has its three channels side by side, forwards or backwards, return its first byte,
- * and give the other strip's planes in the same order. */
-static char *packed(const strip_t *pixels, const strip_t *other, ptrdiff_t size, char *planes[3]) {
+/* If `pixels` has its three channels side by side, forwards or backwards, and `other` is planar,
+ * return the first pixel, and give the planes in the order of its channels. */
+static char *interleaved(const strip_t *pixels, const strip_t *other, ptrdiff_t size, char *planes[3]) {
     ptrdiff_t apart = pixels->channels[1] - pixels->channels[0];
-    if (pixels->step != 3 * size || labs(apart) != size || other->step != size) return NULL;
+    if (labs(apart) != size || other->step != size) return NULL;
     for (int c = 0; c < 3; c++) planes[c] = other->channels[apart > 0 ? c : 2 - c];
     return pixels->channels[apart > 0 ? 0 : 2];
 }
@@ -125,8 +125,19 @@ static char *packed(const strip_t *pixels, const strip_t *other, ptrdiff_t size,
 static inline __attribute__((always_inline)) void
 move_items(char *target, ptrdiff_t target_step, const char *source, ptrdiff_t source_step,
            ptrdiff_t first, ptrdiff_t end, size_t size) {
+#pragma GCC unroll 4
     for (ptrdiff_t i = first; i < end; i++)
         memcpy(target + i * target_step, source + i * source_step, size);
+}
+
+/* Split pixels of three bytes that have gaps between them, as in BGRA or in every third column. */
+static size_t split_spaced(const fdhw_kernels *kernels, char *const planes[3], const char *pixels,
+                           ptrdiff_t step, size_t count) {
+    char packed[3 * TILE_BYTES + 1];
+    /* Four bytes move at once, and the next pixel covers the spare one. The last has no fourth. */
+    move_items(packed, 3, pixels, step, 0, count - 1, 4);
+    move_items(packed, 3, pixels, step, count - 1, count, 3);
+    return kernels->split(planes, packed, count, 1);
 }
 
 static void move(const fdhw_kernels *kernels, const strip_t *target, const strip_t *source,
@@ -134,10 +145,13 @@ static void move(const fdhw_kernels *kernels, const strip_t *target, const strip
     size_t done = 0;
     if (channels == 3 && kernels->split) {
         char *pixels, *planes[3];
-        if ((pixels = packed(source, target, size, planes)))
-            done = kernels->split(planes, pixels, count, size);
-        else if ((pixels = packed(target, source, size, planes)))
-            done = kernels->merge(pixels, planes, count, size);
+        if ((pixels = interleaved(source, target, size, planes))) {
+            if (source->step == 3 * size) done = kernels->split(planes, pixels, count, size);
+            else if (source->step > 3 && size == 1)
+                done = split_spaced(kernels, planes, pixels, source->step, count);
+        } else if ((pixels = interleaved(target, source, size, planes))) {
+            if (target->step == 3 * size) done = kernels->merge(pixels, planes, count, size);
+        }
     }
     for (size_t c = 0; c < channels; c++)
         WITH_CONSTANT_SIZE(move_items, size, target->channels[c], target->step,

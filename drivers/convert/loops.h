@@ -9,14 +9,10 @@
 
 typedef ints step_t(char *target, const char *source, terms_t terms);
 
-enum { PREFETCH_BYTES = 2048 }; /* the CPU's own prefetching stops at the end of each page */
-
 INLINE bool run(step_t *step, char *target, size_t target_size, const char *source,
                 size_t source_size, size_t count, terms_t terms) {
     ints unfit = {0};
     for (; count >= LANES; count -= LANES) {
-        __builtin_prefetch((const void *)((uintptr_t)source + PREFETCH_BYTES), 0);
-        __builtin_prefetch((const void *)((uintptr_t)target + PREFETCH_BYTES), 1);
         unfit |= step(target, source, terms);
         target += LANES * target_size;
         source += LANES * source_size;

@@ -230,9 +230,11 @@ def test_layouts(on_each_instruction_set, dtype, casts, shape, data):
 
 def test_pixels_to_planes_and_back_at_every_length_beside_a_vectors(on_each_instruction_set):
     for dtype in (SMALL[1], SMALL[3], F32, F64):
-        for count, step in itertools.product(range(1, 64 // dtype.itemsize + 2), (1, -1)):
+        counts = [*range(1, 64 // dtype.itemsize + 2), 2049]
+        for count, (step, room) in itertools.product(counts, [(1, 3), (-1, 3), (-1, 4)]):
             planes = shifted(np.arange(3 * count).astype(dtype).reshape(3, 1, count), count % 16)
-            pixels = conversions.as_planes(shifted(np.zeros((1, count, 3), dtype), 1))[::step]
+            memory = shifted(np.zeros((1, count, room), dtype), 1)
+            pixels = conversions.as_planes(memory)[:3][::step]
             expected = planes.copy()
             check_view(on_each_instruction_set, planes, pixels, expected)
             pixels[...] = expected
