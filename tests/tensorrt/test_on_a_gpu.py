@@ -14,6 +14,7 @@ import pytest
 
 import fdhw
 from fdhw import testing
+from fdhw.testing import process
 from tests.support import ROOT, digits_test_set, missing, run_python
 from tests.tensorrt.models import DIGITS_ONNX, DOUBLE, NONZERO, RESHAPE, batches, doubles, rows
 
@@ -39,9 +40,12 @@ def stub_kernel(gpu):
 @pytest.fixture
 def any_engine(stand_in, record_property):
     """Real TensorRT or the stand-in, on the real GPU. The test report records which."""
-    reason = stand_in.why_tensorrt_cannot_run()
+    if process.kind():
+        reason, kernel = "the device is a stub", stub_kernel(process.stub())
+    else:
+        reason, kernel = stand_in.why_tensorrt_cannot_run(), stand_in.real_kernel()
     record_property("engine", f"stand-in, because {reason}" if reason else "TensorRT")
-    with stand_in.stand_in(stand_in.real_kernel()) if reason else nullcontext():
+    with stand_in.stand_in(kernel) if reason else nullcontext():
         yield
 
 
@@ -54,7 +58,7 @@ def machine(request, stand_in):
         yield
 
 
-@pytest.fixture(params=["stub", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["stub", pytest.param("gpu", marks=[pytest.mark.gpu, pytest.mark.silicon])])
 def tensorrt(request, stand_in):
     """A TensorRT that computes any model."""
     if request.param == "stub":

@@ -99,7 +99,7 @@ def attempt(form, op, sample, device):
 
 
 def compare(form, op, sample):
-    """Return a verdict and its reason, or ``None`` if this form suits neither device."""
+    """Return a verdict and its reason, or ``None`` if there is nothing to compare."""
     expected, actual = (attempt(form, op, sample, device) for device in ("cpu", "cuda"))
     violations = process.take_violations()
     if isinstance(actual, Exception):
@@ -109,6 +109,8 @@ def compare(form, op, sample):
     if violations:
         return "wrong", f"no exception, but {violations[0]}"
     if isinstance(expected, Exception):
+        if not any(each.numel() for each in tensors(actual)):
+            return None
         return "unchecked", f"the CPU raises {expected!r}"
     if op.name in UNINITIALISED:
         expected, actual = ([each.new_zeros(each.shape) for each in r] for r in (expected, actual))
@@ -125,7 +127,7 @@ def judge(name, most=None):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            samples = op.sample_inputs("cuda", torch.float32, requires_grad=op.supports_autograd)
+            samples = op.sample_inputs("cuda:0", torch.float32, requires_grad=op.supports_autograd)
             for sample in itertools.islice(samples, most):
                 for form in forms_of(op):
                     if verdict := compare(form, op, sample):

@@ -1,11 +1,10 @@
 """An operator gives the right numbers or an error, and waits only where a GPU would."""
 
-import random
-
 import pytest
 import torch
 
 from fdhw.testing import process
+from tests.support import run_python
 
 pytestmark = pytest.mark.gpu
 
@@ -15,10 +14,14 @@ def cuda(*values, **options):
 
 
 def test_a_seeded_part_of_torchs_own_samples():
-    from tests.torch_on_stub import opinfo
+    # Importing the samples freezes torch's flags, so they get a process of their own.
+    run_python("""
+        import random
+        from tests.torch_on_stub import opinfo
 
-    names = random.Random(0).sample(sorted(opinfo.OPERATORS), 120)
-    assert opinfo.summarise({name: opinfo.judge(name, most=3) for name in names})
+        names = random.Random(0).sample(sorted(opinfo.OPERATORS), 200)
+        assert opinfo.summarise({name: opinfo.judge(name, most=3) for name in names})
+    """)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +94,7 @@ def test_what_waits(call, waits, fdhw_stub):
     x = cuda(1.0, 2.0)
     fdhw_stub.calls.clear()
     call(x)
-    assert any(each.function == "cudaStreamSynchronize" for each in fdhw_stub.calls) == waits
+    assert any(each.name == "cudaStreamSynchronize" for each in fdhw_stub.calls) == waits
 
 
 @pytest.mark.parametrize(
@@ -107,6 +110,8 @@ def test_what_waits(call, waits, fdhw_stub):
         lambda x: x.half().softmax(0, dtype=torch.float32),
         lambda x: (x * 1j).conj() @ (x + 1j),
         lambda x: (x * 1j).conj().imag.clone(),
+        lambda x: (x * 1j).conj().expand(2, 2).resolve_conj().conj_physical_(),
+        lambda x: x[:1].clone().addbmm_(x.view(1, 2, 1), x.view(1, 1, 2)),
         lambda x: torch.add(x, 1, out=x.new_empty(0)),
         lambda x: torch.nonzero(x, out=x.new_empty(0, dtype=torch.long)),
     ],
@@ -127,7 +132,7 @@ def test_operators_can_be_seen_and_failed(fdhw_stub):
     x = cuda(1.0)
     fdhw_stub.calls.clear()
     x.exp()
-    (launch,) = [each for each in fdhw_stub.calls if each.function == "cudaLaunchKernel"]
+    (launch,) = [each for each in fdhw_stub.calls if each.name == "cudaLaunchKernel"]
     assert launch.arguments["kernel"] == "aten::exp"
     fdhw_stub.fail("cudaLaunchKernel")
     with pytest.raises(RuntimeError):

@@ -82,12 +82,33 @@ def test_layers_whose_cuda_kernels_have_no_cpu_twin(make):
     torch.backends.cudnn.benchmark = False
 
 
-def test_attention_with_a_fused_kernel_asked_for():
-    q, mask = torch.randn(1, 2, 4, 8), torch.ones(4, 4).tril().bool()
-    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        actual = functional.scaled_dot_product_attention(*[q.cuda()] * 3, mask.cuda(), scale=0.1)
-    expected = functional.scaled_dot_product_attention(q, q, q, mask, scale=0.1)
-    torch.testing.assert_close(actual.cpu(), expected)
+@pytest.mark.parametrize(
+    ("backend", "dtype", "options"),
+    [
+        ("EFFICIENT_ATTENTION", torch.float32, {"scale": 0.1, "attn_mask": torch.eye(4).log()}),
+        ("EFFICIENT_ATTENTION", torch.float32, {"is_causal": True, "dropout_p": 0.3}),
+        ("FLASH_ATTENTION", torch.float16, {"is_causal": True, "enable_gqa": True}),
+        ("CUDNN_ATTENTION", torch.float16, {"dropout_p": 0.25}),
+    ],
+)
+def test_fused_attention(backend, dtype, options):
+    heads = 2 if "enable_gqa" in options else 4
+    given = {"query": torch.randn(2, 4, 4, 8), **options}
+    given |= {"key": torch.randn(2, heads, 4, 8), "value": torch.randn(2, heads, 4, 8)}
+
+    def results(*place):
+        leaves = {n: v.to(*place).detach() for n, v in given.items() if torch.is_tensor(v)}
+        torch.manual_seed(1)  # the first draw after a seed is the CPU's
+        y = functional.scaled_dot_product_attention(
+            **given | {name: leaf.requires_grad_() for name, leaf in leaves.items()}
+        )
+        gradients = torch.autograd.grad(y.sin().sum(), list(leaves.values()))
+        return [each.float().cpu() for each in (y, *gradients)]
+
+    with sdpa_kernel(getattr(SDPBackend, backend)):
+        actual = results("cuda", dtype)
+    tolerance = 20 * torch.finfo(dtype).eps
+    torch.testing.assert_close(actual, results("cpu"), atol=tolerance, rtol=tolerance)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -197,6 +218,12 @@ def test_two_devices():
         x.t() + y
 
 
+def test_data_parallel():
+    model, x = nn.DataParallel(nn.Linear(3, 1).cuda()), torch.randn(4, 3, device="cuda")
+    (y := model(x)).sum().backward()
+    torch.testing.assert_close((y, model.module.weight.grad[0]), (model.module(x), x.sum(0)))
+
+
 def test_threads_wait_for_each_others_kernels():
     def work(n):
         for _ in range(20):
@@ -208,3 +235,25 @@ def test_threads_wait_for_each_others_kernels():
 
     with ThreadPoolExecutor(3) as threads:
         assert list(threads.map(work, range(3))) == [0, 96, 384]
+
+
+def test_a_sparse_embedding_trains():
+    def step(embedding):
+        embedding(torch.tensor([1, 3, 1], device=embedding.weight.device)).sum().backward()
+        torch.optim.SparseAdam(embedding.parameters()).step()
+        torch.optim.SGD(embedding.parameters(), lr=0.1).step()
+        return embedding.weight.cpu()
+
+    embedding = nn.Embedding(4, 2, sparse=True)
+    torch.testing.assert_close(step(copy.deepcopy(embedding).cuda()), step(embedding))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_an_encoder_with_padding_makes_nested_tensors():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 2).eval()
+    x, padding = torch.randn(2, 3, 8), torch.tensor([[False] * 3, [False, True, True]])
+    with torch.no_grad():
+        expected = encoder(x, src_key_padding_mask=padding)
+        actual = encoder.cuda()(x.cuda(), src_key_padding_mask=padding.cuda())
+    torch.testing.assert_close(actual.cpu(), expected)
+    assert not expected[1, 1:].any()

@@ -20,8 +20,11 @@ def install(gpu: CudaStub) -> None:
     if reason := versions.why_no_device():
         print(f"fdhw-stub: {reason}", file=sys.stderr)
         return
-    with versions.blamed():
+    try:
         from fdhw.testing.torch import detours, kernels, registry
 
         registry.replace_operators(kernels.Launcher(gpu))
         detours.avoid_other_libraries()
+    except Exception as error:
+        versions.blame(error)
+        raise

@@ -6,18 +6,19 @@ Each function is called with CPU tensors, under the names that the operator's sc
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from fdhw.testing.torch import attention
+
 aten = torch.ops.aten
 
-VERSIONS: dict[str, Callable[..., Any]] = {}
+VERSIONS = dict(attention.VERSIONS)
 
 
-def _version(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+def _version(*names: str) -> Callable[[Callable[..., object]], Callable[..., object]]:
+    def register(function: Callable[..., object]) -> Callable[..., object]:
         VERSIONS.update(dict.fromkeys((f"aten::{name}" for name in names), function))
         return function
 
@@ -25,7 +26,9 @@ def _version(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
 
 @_version("native_dropout")
-def _dropout(input: Tensor, p: float, train: bool | None, generator: Any) -> tuple[Tensor, Tensor]:
+def _dropout(
+    input: Tensor, p: float, train: bool | None, generator: torch.Generator
+) -> tuple[Tensor, Tensor]:
     """torch's own takes no generator."""
     if train is False:
         return input.clone(), torch.ones_like(input, dtype=torch.bool)
@@ -33,15 +36,15 @@ def _dropout(input: Tensor, p: float, train: bool | None, generator: Any) -> tup
     return input * (kept / (1 - p) if p < 1 else kept), kept.bool()
 
 
-def _softmax(op: Any) -> Callable[..., Tensor]:
+def _softmax(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def forward(self: Tensor, dim: int, half_to_float: bool) -> Tensor:
         return op(self.float() if half_to_float else self, dim, False)
 
     return forward
 
 
-def _softmax_backward(op: Any) -> Callable[..., Tensor]:
-    def backward(grad_output: Tensor, output: Tensor, dim: int, input_dtype: Any) -> Tensor:
+def _softmax_backward(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def backward(grad_output: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype) -> Tensor:
         return op(grad_output, output, dim, output.dtype).to(input_dtype)
 
     return backward
@@ -52,8 +55,8 @@ for _name in ("_softmax", "_log_softmax"):
     _version(f"{_name}_backward_data")(_softmax_backward(getattr(aten, f"{_name}_backward_data")))
 
 
-def _product(op: Any) -> Callable[..., Tensor]:
-    def multiply(out_dtype: Any, **arguments: Any) -> Tensor:
+def _product(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def multiply(out_dtype: torch.dtype, **arguments: Tensor) -> Tensor:
         return op(**{n: v.to(out_dtype) if torch.is_tensor(v) else v for n, v in arguments.items()})
 
     return multiply
@@ -65,7 +68,7 @@ for _name in ("mm", "bmm", "addmm", "baddbmm"):
 
 @_version("cudnn_convolution_relu", "cudnn_convolution_add_relu")
 def _fused_convolution(
-    self: Tensor, z: Tensor | None = None, alpha: float | None = None, **convolution: Any
+    self: Tensor, z: Tensor | None = None, alpha: float | None = None, **convolution: object
 ) -> Tensor:
     """What ``optimize_for_inference`` makes, whether or not cuDNN is enabled."""
     result = aten.convolution(self, transposed=False, output_padding=[0], **convolution)
@@ -125,7 +128,7 @@ def _gru_cell(
 
 
 @_version("_thnn_fused_gru_cell_backward")
-def _gru_cell_backward(grad_hy: Tensor, workspace: Tensor, has_bias: bool) -> tuple[Any, ...]:
+def _gru_cell_backward(grad_hy: Tensor, workspace: Tensor, has_bias: bool) -> tuple[Tensor, ...]:
     r, z, n, hx, hidden_n = workspace.chunk(5, 1)
     grad_n = grad_hy * (1 - z) * (1 - n**2)
     shared = [grad_n * hidden_n * r * (1 - r), grad_hy * (hx - n) * z * (1 - z)]

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import math
-from typing import Any
+from collections.abc import Sequence
 
 import torch
-
-from fdhw.testing.torch.registry import register
+import torch.cuda.nccl
 
 
 def avoid_other_libraries() -> None:
@@ -16,22 +14,21 @@ def avoid_other_libraries() -> None:
     torch._C._set_cudnn_enabled(False)
     switch = vars(type(torch.backends.cudnn))["enabled"]
     switch.setter = torch._C._set_cudnn_enabled = lambda enabled: None
-    for key in ("CUDA", "AutogradCUDA"):
-        register("aten::scaled_dot_product_attention", _attention, key)
     torch._C._jit_override_can_fuse_on_gpu(False)
     torch._TorchCompileInductorWrapper.__call__ = _uncompiled
+    # DataParallel can do without NCCL.
+    torch.cuda.nccl.is_available = lambda tensors: False
+    torch._C._broadcast_coalesced = _broadcast
 
 
-def _attention(
-    query: Any, key: Any, value: Any, mask: Any = None, *others: Any, **options: Any
-) -> Any:
-    """Take the plain formula, which autograd can follow, in place of any fused kernel."""
-    if mask is not None and mask.dtype == torch.bool:
-        mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, -math.inf)
-    plain = torch.ops.aten._scaled_dot_product_attention_math
-    return plain(query, key, value, mask, *others, **options)[0]
-
-
-def _uncompiled(backend: object, graph: Any, inputs: object, **options: object) -> Any:
+def _uncompiled(
+    backend: object, graph: torch.fx.GraphModule, inputs: object, **options: object
+) -> object:
     """Let ``torch.compile`` capture its graph, and run that operator by operator."""
     return graph.forward
+
+
+def _broadcast(
+    tensors: Sequence[torch.Tensor], devices: Sequence[int], buffer_size: int
+) -> list[list[torch.Tensor]]:
+    return [[tensor.to(device) for tensor in tensors] for device in devices]

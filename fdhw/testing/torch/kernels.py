@@ -4,26 +4,28 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from types import FrameType
-from typing import Any
+from typing import TypeVar
 
 import torch
 
+from fdhw.interrupts import interruption
 from fdhw.testing.cuda import CudaStub
 from fdhw.testing.torch import versions
 from fdhw.testing.torch.views import View
 
-# What torch's kernels raise. Anything else is the caller's: an interrupt, or an alarm's.
-ERRORS = (RuntimeError, LookupError, ValueError, TypeError, MemoryError, Warning)
+Result = TypeVar("Result")
 
 _POISON = 0xDB  # STUB_POISON
 _INTERNAL = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 
 
-def _plain_keys() -> tuple[Any, Any]:
+def _plain_keys() -> tuple[torch._C.DispatchKeySet, torch._C.DispatchKeySet]:
     excluded = torch._C._dispatch_tls_local_exclude_set()
-    for key in ("AutogradFunctionality", "ADInplaceOrView", "Python", "PythonTLSSnapshot"):
+    autograd = "AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView"
+    for key in (*autograd, "Python", "PythonTLSSnapshot"):
         excluded = excluded.add(getattr(torch._C.DispatchKey, key))
     return torch._C._dispatch_tls_local_include_set(), excluded
 
@@ -31,7 +33,7 @@ def _plain_keys() -> tuple[Any, Any]:
 _PLAIN_KEYS = _plain_keys()
 
 
-def in_isolation(function: Callable[..., Any], *arguments: Any) -> Any:
+def in_isolation(function: Callable[..., Result], *arguments: object) -> Result:
     """Call ``function`` out of sight of autograd, autocast, the tracer and every mode.
 
     A kernel runs inside whichever call waits for it, whose settings are not its own.
@@ -55,12 +57,17 @@ def _located(operator: str) -> str:
     return f"{operator} ({os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno})"
 
 
+class _Thread(threading.local):
+    operator = ""  # the one that this thread's work is part of
+    interrupt: BaseException | None = None  # caught in a kernel, and not yet raised
+
+
 class Launcher:
     """The stub, as torch's operators use it."""
 
     def __init__(self, gpu: CudaStub) -> None:
         self.gpu = gpu
-        self._interrupts: list[BaseException] = []
+        self._thread = _Thread()
 
     def launch(
         self,
@@ -71,14 +78,13 @@ class Launcher:
         writes: Sequence[View],
     ) -> None:
         """Enqueue ``work``. If it fails, its outputs are poison and the next wait is an error."""
-        name = _located(operator)
+        name = self._thread.operator or _located(operator)
 
         def kernel() -> None:
             try:
                 in_isolation(work)
             except BaseException as error:  # it cannot cross torch's C++ frames
-                if not isinstance(error, ERRORS):
-                    self._interrupts.append(error)
+                self._thread.interrupt = self._thread.interrupt or interruption(error)
                 cause = f"{type(error).__name__}: {error}".partition("\n")[0].rstrip(":. ")
                 self.gpu.fail_kernel(f"{cause}.{versions.advice()}")
                 in_isolation(self._poison, writes)
@@ -95,20 +101,23 @@ class Launcher:
         self._raise_interrupt()
         torch.cuda.check_error(status)
 
-    def natively(
-        self, operator: str, function: Callable[..., object], *arguments: object
-    ) -> object:
-        """Call torch's own code that copies or waits, so that reports can name it."""
+    def as_operator(self, name: str, function: Callable[..., Result], *arguments: object) -> Result:
+        """Call code that copies and waits. Reports name all of its work after one operator."""
+        if self._thread.operator:
+            return function(*arguments)
         try:
-            self.gpu.name_copies(_located(operator))
+            self._thread.operator = _located(name)
+            self.gpu.name_copies(self._thread.operator)
             return function(*arguments)
         finally:
+            self._thread.operator = ""
             self.gpu.name_copies("")
             self._raise_interrupt()
 
     def _raise_interrupt(self) -> None:
-        if self._interrupts:
-            raise self._interrupts.pop()
+        interrupt, self._thread.interrupt = self._thread.interrupt, None
+        if interrupt is not None:
+            raise interrupt
 
     def _poison(self, views: Sequence[View]) -> None:
         for view in views:

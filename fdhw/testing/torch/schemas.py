@@ -7,9 +7,7 @@ from typing import Any
 
 import torch
 
-from fdhw.testing.torch.views import View, leaves
-
-Arguments = dict[str, Any]
+from fdhw.testing.torch.views import Arguments, View, leaves
 
 # On a GPU these wait: for a size that no tag tells of, or to raise an error that the data causes.
 _WAITS = re.compile(
@@ -28,7 +26,7 @@ _MASKS = (torch.bool, torch.uint8)
 class Schema:
     """The facts about one overload."""
 
-    def __init__(self, op: Any) -> None:
+    def __init__(self, op: torch._ops.OpOverload, *, waits: bool = False) -> None:
         schema, packet = op._schema, op.overloadpacket
         self.name: str = schema.name
         self.short: str = packet.__name__
@@ -36,7 +34,9 @@ class Schema:
         # The ``out`` overloads lack some of the tags.
         tags = {tag for name in packet.overloads() for tag in getattr(packet, name).tags}
         self.is_pointwise = torch.Tag.pointwise in tags or self.short == "copy_"
-        self.is_random = torch.Tag.nondeterministic_seeded in tags
+        self._is_random = self.short == "native_dropout" or any(
+            each.name == "generator" and "Generator" in str(each.type) for each in schema.arguments
+        )
         self._written = [
             each.name for each in schema.arguments if each.alias_info and each.alias_info.is_write
         ]
@@ -44,13 +44,14 @@ class Schema:
         self._tensors = [each.name for each in schema.arguments if str(each.type) == "Tensor"]
         self._takes_numbers = torch._C._should_allow_numbers_as_tensors(self.short)
         self._always_waits = (
-            op.namespace != "aten"  # nothing tells whether its sizes depend on the data
-            or any("Tensor" not in str(each.type) for each in schema.returns)
+            waits
+            or op.namespace != "aten"  # nothing tells whether its sizes depend on the data
+            or any(str(each.type) in ("bool", "float", "number") for each in schema.returns)
             or (torch.Tag.dynamic_output_shape in tags and self.short != "index")
             or _WAITS.fullmatch(self.short) is not None
         )
 
-    def bind(self, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
+    def bind(self, args: tuple[object, ...], kwargs: Arguments) -> Arguments:
         """Name the arguments of a call."""
         arguments = dict(zip(self.names, args, strict=False), **kwargs)
         if self._takes_numbers:
@@ -65,6 +66,18 @@ class Schema:
                 )
         return arguments
 
+    def draws(self, arguments: Arguments) -> bool:
+        """Tell whether a call needs a generator."""
+        drops = self.short.endswith("_attention") and arguments.get("dropout_p")
+        return self._is_random or bool(drops)
+
+    def complete(self, dummies: Arguments) -> None:
+        """Give a rehearsal what it needs beyond tensors of one value."""
+        if self.draws(dummies):
+            dummies["generator"] = torch.Generator()
+        if self.short == "repeat_interleave":
+            dummies["repeats"][:1] = dummies["output_size"]
+
     def written(self, arguments: Arguments) -> list[Any]:
         """Return the arguments that a call changes."""
         names = self._written
@@ -72,6 +85,17 @@ class Schema:
             names = list(dict.fromkeys([*names, "running_mean", "running_var"]))
         found = leaves([arguments.get(name) for name in names]) if names else ()
         return [each for each in found if each is not None]
+
+    def write_back(self, originals: Arguments, copies: Arguments) -> dict[int, torch.Tensor]:
+        """Update the arguments whose copies a call changed, and return them by the copies' ids."""
+        updated = {}
+        for original, copy in zip(self.written(originals), self.written(copies), strict=True):
+            if original.layout == torch.strided and not original.is_nested:
+                original.resize_(copy.shape)
+            elif not (original.is_nested or original.is_sparse):
+                original.resize_as_sparse_(copy.to(original.device))
+            updated[id(copy)] = original.copy_(copy)
+        return updated
 
     def device(self, arguments: Arguments) -> int:
         """Return the index of the call's device, and refuse a mixture as a CUDA kernel would."""
@@ -94,7 +118,7 @@ class Schema:
     def waits(self, arguments: Arguments) -> bool:
         """Tell whether the host needs this call's data before it can go on, as on a GPU."""
         if self._always_waits:
-            return arguments.get("output_size") is None
+            return self.short != "repeat_interleave" or arguments.get("output_size") is None
         if self.short in _SCALAR_VALUE:
             return torch.is_tensor(value := arguments["value"]) and bool(value.is_cuda)
         if self.short in ("index", "_index_put_impl_"):

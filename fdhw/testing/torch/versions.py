@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 
 from fdhw.errors import UnavailableError
+from fdhw.interrupts import pass_on
 
 TESTED = "2.14"
 CUDA = "13"
@@ -34,17 +32,8 @@ def advice() -> str:
     )
 
 
-@contextmanager
-def blamed() -> Iterator[None]:
-    """Name the version as the cause if torch's internals are not as expected."""
-    try:
-        yield
-    except (AttributeError, ImportError, LookupError, RuntimeError, TypeError) as error:
-        if not advice():
-            raise
-        raise mismatch(error) from error
-
-
-def mismatch(error: BaseException) -> UnavailableError:
-    """Return the error for an untested torch that the stub does not fit."""
-    return UnavailableError(f"this torch does not work on the stub ({error!r}).{advice()}")
+def blame(error: Exception) -> None:
+    """If torch is untested, raise an error that gives that as the likely cause of ``error``."""
+    pass_on(error)
+    if advice():
+        raise UnavailableError(f"this torch does not fit the stub: {error!r}.{advice()}") from error

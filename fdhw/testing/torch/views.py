@@ -7,11 +7,14 @@ those bugs would vanish.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from fdhw.testing.cuda import CudaStub, Span
+
+Arguments = dict[str, Any]  # of an operator, by the names in its schema
+Leaf = TypeVar("Leaf")
 
 
 class Geometry(NamedTuple):
@@ -43,9 +46,12 @@ class Geometry(NamedTuple):
             torch._C._set_neg(tensor, self.neg)
         return tensor
 
-    def filled(self, value: int) -> torch.Tensor:
-        """Return a CPU tensor to rehearse with."""
-        return self.over(torch.empty(self.extent, dtype=self.dtype)).fill_(value)
+    def dummy(self, integer: int) -> torch.Tensor:
+        """Return a CPU tensor to rehearse with: of ones, or of ``integer`` if it holds those."""
+        value = 1 if self.dtype.is_floating_point or self.dtype.is_complex else integer
+        elements = torch.empty(self.extent, dtype=self.dtype)
+        elements.as_strided(self.shape, self.strides).fill_(value)  # the gaps may be vast
+        return self.over(elements)
 
 
 class View:
@@ -89,6 +95,22 @@ def mapped(function: Callable[[Any], Any], value: Any) -> Any:
     if type(value) in (list, tuple):
         return tuple([mapped(function, each) for each in value])
     return function(value)
+
+
+def replaced(
+    kind: type[Leaf], convert: Callable[[Leaf], object], arguments: Arguments
+) -> Arguments:
+    """Convert each leaf of one kind. One that is passed twice stays one, which torch can see."""
+    made: dict[int, object] = {}
+
+    def replace(value: object) -> object:
+        if not isinstance(value, kind):
+            return value
+        if id(value) not in made:
+            made[id(value)] = convert(value)
+        return made[id(value)]
+
+    return {name: mapped(replace, value) for name, value in arguments.items()}
 
 
 def leaves(value: Any) -> Iterator[Any]:
