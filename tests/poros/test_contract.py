@@ -4,8 +4,8 @@ import pytest
 
 import fdhw
 from fdhw import testing
+from fdhw.testing import process
 from fdhw.testing.contract import BackendContract, Subject
-from tests.poros.stand_in import torch_on_stub
 
 
 def digits_subject(source, digits, *, stub=None, script=None, **options):
@@ -36,15 +36,6 @@ class TestOnTheTensorRTStub(BackendContract):
             yield digits_subject(digits_script, digits, stub=stub, engine="tensorrt")
 
 
-class TestOnAStandInGpu(BackendContract):
-    test_exits_cleanly_without_close = None
-
-    @pytest.fixture
-    def subject(self, digits_script, digits):
-        with torch_on_stub() as stub:
-            yield digits_subject(digits_script, digits, stub=stub, engine="torch", device=0)
-
-
 @pytest.mark.gpu
 class TestOnAGpu(BackendContract):
     @pytest.fixture(params=["torch", None])
@@ -54,4 +45,5 @@ class TestOnAGpu(BackendContract):
             "model = fdhw.load(torch.nn.ReLU(), prewarm=[(x,)]); pending = model.enqueue(x)"
         )
         options = {"device": 0, "engine": request.param, "unconst_ops_threshold": 0}
-        return digits_subject(digits_script, digits, script=script, **options)
+        stub = request.getfixturevalue("fdhw_stub") if process.kind() else None
+        return digits_subject(digits_script, digits, stub=stub, script=script, **options)

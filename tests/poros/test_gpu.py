@@ -1,5 +1,6 @@
-"""The torch engine on a GPU: always on a stand-in, and on a real one under the ``gpu`` marker."""
+"""The torch engine on a CUDA device."""
 
+from collections import Counter
 from functools import partial
 
 import ml_dtypes
@@ -13,32 +14,24 @@ from fdhw import ModelError, testing
 from fdhw.backends.poros.programs.base import Variant
 from fdhw.backends.poros.programs.loading import load_program
 from fdhw.backends.poros.runners import graphs
+from fdhw.backends.poros.runners.torch_cuda import TorchCuda
 from fdhw.backends.poros.runners.watching import obstacle_to_capture
 from fdhw.backends.poros.torch_state import quietly
 from tests.poros import models
 from tests.poros.models import X, exported, only, ramp, scripted
-from tests.poros.stand_in import StandInCuda, torch_on_stub
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error")]
 
-META = torch.device("meta")  # not the CPU, yet on every machine
+GPU = torch.device("cuda", 0)
 
-
-@pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
-def load(request):
-    opener = partial(fdhw.load, device=0, engine="torch")
-    if request.param == "real":
-        yield opener
-    else:
-        with torch_on_stub():
-            yield opener
+load = partial(fdhw.load, device=0, engine="torch")
 
 
 def captured(model):
     return list(model._runner.graphs._replays)
 
 
-def test_digits_has_a_graph_for_each_prewarmed_or_repeated_shape(load, digits_script, digits):
+def test_digits_has_a_graph_for_each_prewarmed_or_repeated_shape(digits_script, digits):
     images = digits["image"]
     with load(digits_script, prewarm=[(images[:1],), (images[:4],)]) as model:
         assert (model.plan.engine, model.device.kind) == ("torch", "cuda")
@@ -50,7 +43,7 @@ def test_digits_has_a_graph_for_each_prewarmed_or_repeated_shape(load, digits_sc
         np.testing.assert_allclose(only(model.infer(images[5:9])), digits["probs"][5:9], atol=1e-5)
 
 
-def test_the_graphs_are_bounded_and_a_rare_shape_displaces_none(load, monkeypatch):
+def test_the_graphs_are_bounded_and_a_rare_shape_displaces_none(monkeypatch):
     monkeypatch.setattr(graphs, "MOST_GRAPHS", 2)
     with load(nn.ReLU()) as model:
         for size in [1, 2, 3] * 3 + [1]:
@@ -62,14 +55,14 @@ def test_the_graphs_are_bounded_and_a_rare_shape_displaces_none(load, monkeypatc
 
 
 @pytest.mark.parametrize("source", [models.Branching, models.Untraceable])
-def test_branches_follow_the_data(load, source):
+def test_branches_follow_the_data(source):
     with load(source(), prewarm=[(X,)]) as model:
         for x in (X, -X, -X, -X, X):
             np.testing.assert_array_equal(only(model.infer(x)), models.branching(x))
         assert not captured(model)
 
 
-def test_a_capture_is_put_off_while_an_engine_is_built(load):
+def test_a_capture_is_put_off_while_an_engine_is_built():
     with load(nn.ReLU()) as model:
         with model.device.setting_up():
             for _ in range(4):
@@ -79,7 +72,7 @@ def test_a_capture_is_put_off_while_an_engine_is_built(load):
         assert captured(model) == [(X.shape,)]
 
 
-def test_an_empty_input_does_not_cost_the_other_shapes_their_graphs(load):
+def test_an_empty_input_does_not_cost_the_other_shapes_their_graphs():
     with load(nn.ReLU(), prewarm=[(X[:0],), (X,)]) as model:
         assert captured(model) == [(X.shape,)]
 
@@ -88,10 +81,10 @@ def test_an_empty_input_does_not_cost_the_other_shapes_their_graphs(load):
 def test_a_trace_forgets_its_tf32_flag_off_the_cpu(frozen):
     data = models.traced(nn.Conv2d(1, 2, 1, bias=False), ramp(1, 1, 2, 2))
     with quietly(), torch.no_grad():
-        module = load_program(fdhw.Source(data)).build(META, Variant(frozen))
+        module = load_program(fdhw.Source(data)).build(GPU, Variant(frozen))
         call = module.instantiate()
         assert call.graph.findNode("aten::_convolution") is None
-        assert call(torch.ones(1, 1, 2, 2, device=META)).shape == (1, 2, 2, 2)
+        assert call(torch.ones(1, 1, 2, 2, device=GPU)).shape == (1, 2, 2, 2)
 
 
 def test_an_integer_buffer_moves_with_the_module():
@@ -104,16 +97,16 @@ def test_an_integer_buffer_moves_with_the_module():
             return self.total.add_(x.sum())
 
     with quietly():
-        call = load_program(fdhw.Source(Total())).build(META, Variant(frozen=True)).instantiate()
-    assert call.owner.total.device == META
+        call = load_program(fdhw.Source(Total())).build(GPU, Variant(frozen=True)).instantiate()
+    assert call.owner.total.device == GPU
 
 
-def test_sizes_follow_the_data(load):
+def test_sizes_follow_the_data():
     with load(models.Positives(), prewarm=[(X,)]) as model:
         assert [only(model.infer(X - n)).size for n in (0, 2, 2, 6)] == [6, 4, 4, 0]
 
 
-def test_a_branch_on_shapes_is_captured(load):
+def test_a_branch_on_shapes_is_captured():
     class ByShape(nn.Module):
         def forward(self, x):
             return x * 2 if x.size(0) > 1 else x * 3
@@ -123,13 +116,13 @@ def test_a_branch_on_shapes_is_captured(load):
         assert [only(model.infer(x))[0, 0] for x in (-X, -X[:1])] == [-2, -3]
 
 
-def test_state_is_not_advanced_by_prewarming(load):
+def test_state_is_not_advanced_by_prewarming():
     with load(models.Counter(), prewarm=[(X,)]) as model:
         assert [only(model.infer(X))[0, 0] for _ in range(4)] == [2, 3, 4, 5]
 
 
 @pytest.mark.parametrize("store", [scripted, lambda module: exported(module, X)])
-def test_an_in_place_model_leaves_device_inputs_alone(load, store):
+def test_an_in_place_model_leaves_device_inputs_alone(store):
     with load(store(models.InPlace()), prewarm=[(X,)]) as model:
         x = model.device.upload(X * 2)
         for _ in range(3):
@@ -137,7 +130,7 @@ def test_an_in_place_model_leaves_device_inputs_alone(load, store):
         np.testing.assert_array_equal(x.numpy(), X * 2)
 
 
-def test_an_output_may_replace_an_input_that_another_output_shows(load):
+def test_an_output_may_replace_an_input_that_another_output_shows():
     class Both(nn.Module):
         def forward(self, x):
             return x + 1, x
@@ -150,7 +143,7 @@ def test_an_output_may_replace_an_input_that_another_output_shows(load):
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.bool_, np.int64, np.complex64])
-def test_strided_outputs_of_any_dtype(load, dtype):
+def test_strided_outputs_of_any_dtype(dtype):
     class Turn(nn.Module):
         def forward(self, x):
             return x.t()
@@ -161,7 +154,7 @@ def test_strided_outputs_of_any_dtype(load, dtype):
             assert only(model.infer(given)).tobytes() == np.asarray(given).T.tobytes()
 
 
-def test_fp16_and_a_clone_on_a_borrowed_stream(load, digits_script, digits):
+def test_fp16_and_a_clone_on_a_borrowed_stream(digits_script, digits):
     x, right = digits["image"][:4], digits["probs"][:4]
     with (
         load(digits_script, prewarm=[(x,)], fp16=True) as model,
@@ -173,7 +166,7 @@ def test_fp16_and_a_clone_on_a_borrowed_stream(load, digits_script, digits):
     assert result.dtype == np.float32 and 1e-6 < np.abs(result - right).max() < 1e-2
 
 
-def test_an_error_in_the_model_leaves_it_usable(load):
+def test_an_error_in_the_model_leaves_it_usable():
     with load(nn.Linear(3, 2)) as model:
         right = only(model.infer(X))
         for _ in range(3):
@@ -182,7 +175,7 @@ def test_an_error_in_the_model_leaves_it_usable(load):
         np.testing.assert_array_equal(only(model.infer(X)), right)
 
 
-def test_tf32_is_set_only_while_the_model_runs(load):
+def test_tf32_is_set_only_while_the_model_runs():
     seen = set()
 
     class Looks(nn.Module):
@@ -200,80 +193,76 @@ def test_tf32_is_set_only_while_the_model_runs(load):
 
 @pytest.mark.parametrize("fault", ["raises", "is wrong"])
 def test_a_bad_capture_is_not_used(fault, monkeypatch):
-    capture = StandInCuda.capture
+    capture = TorchCuda.capture
 
     def bad_capture(self, work, sibling):
         if fault == "raises":
             raise RuntimeError("operation not permitted when stream is capturing")
         graph, outputs = capture(self, work, sibling)
-        graph.replay = outputs[0].zero_
-        return graph, outputs
+        return graph, [torch.zeros_like(outputs[0])]
 
-    monkeypatch.setattr(StandInCuda, "capture", bad_capture)
-    with torch_on_stub(), fdhw.load(nn.ReLU(), prewarm=[(X,)], engine="torch") as model:
+    monkeypatch.setattr(TorchCuda, "capture", bad_capture)
+    with load(nn.ReLU(), prewarm=[(X,)]) as model:
         assert not captured(model)
         np.testing.assert_array_equal(only(model.infer(X * 2)), X * 2)
 
 
 def test_the_layouts_race_as_graphs(monkeypatch):
-    recordings, capture = [], StandInCuda.capture
+    replays, replay = Counter(), torch.cuda.CUDAGraph.replay
 
-    def noting_capture(self, work, sibling):
-        graph, outputs = capture(self, work, sibling)
-        recordings.append(graph)
-        return graph, outputs
+    def counted(graph):
+        replays[graph] += 1
+        replay(graph)
 
-    monkeypatch.setattr(StandInCuda, "capture", noting_capture)
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", counted)
     x = ramp(1, 2, 100, 100) / 10_000
-    with torch_on_stub(), fdhw.load(nn.Conv2d(2, 2, 3), prewarm=[(x,)], engine="torch"):
-        plain, last, _ = recordings
-        assert plain.replays == last.replays > 2
+    with load(nn.Conv2d(2, 2, 3), prewarm=[(x,)]):
+        plain, last, _ = replays.values()
+        assert plain == last > 2
 
 
 def test_a_clone_moves_to_another_gpu():
-    with (
-        torch_on_stub(devices=2) as stub,
-        fdhw.load(nn.ReLU(), prewarm=[(X,)], engine="torch") as model,
-        model.clone(device=1) as twin,
-    ):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two devices")
+    with load(nn.ReLU(), prewarm=[(X,)]) as model, model.clone(device=1) as twin:
         np.testing.assert_array_equal(only(twin.infer(X - 2)), np.maximum(X - 2, 0))
-        assert (twin.device.index, stub.current_device) == (1, 0)
+        assert (twin.device.index, torch.cuda.current_device()) == (1, 0)
 
 
-def test_fault_sweep():
+def test_fault_sweep(fdhw_stub):
     def action():
         np.testing.assert_array_equal(only(model.infer(X)), X)
         np.testing.assert_array_equal(only(model.enqueue(X * 2)).numpy(), X * 2)
 
-    with torch_on_stub() as stub, fdhw.load(nn.ReLU(), prewarm=[(X,)], engine="torch") as model:
+    with load(nn.ReLU(), prewarm=[(X,)]) as model:
         action()
-        faults = testing.fault_sweep(stub, action)
+        faults = testing.fault_sweep(fdhw_stub, action)
     assert {"cudaMemcpyAsync", "cudaStreamSynchronize"} <= {fault.function for fault in faults}
 
 
 @pytest.mark.parametrize(
-    ("device", "work", "words"),
+    ("work", "words"),
     [
-        ("cpu", lambda x: bool(x.sum() > 0), "depend on the data"),
-        ("cpu", lambda x: x.nonzero(), "depend on the data"),
-        ("cpu", lambda x: x[x > 0], "depend on the data"),
-        ("cpu", lambda x: x.clone().index_put_((x > 0,), x[0, 0]), "depend on the data"),
-        ("cpu", lambda x: torch._nested_tensor_from_mask(x[..., None], x > 0), "its sizes"),
-        ("cpu", lambda x: x[x.long()[0] % 2].softmax(0), None),
-        ("meta", lambda x: x + torch.ones(3).to("meta"), "between the host and the device"),
-        ("meta", lambda x: x * torch.rand(()), "random numbers on the host"),
-        ("meta", lambda x: x[: int(torch.tensor(x.shape[0]) // 2)] * torch.tensor(2.0), None),
+        (lambda x: bool(x.sum() > 0), "depend on the data"),
+        (lambda x: x.nonzero(), "depend on the data"),
+        (lambda x: x[x > 0], "depend on the data"),
+        (lambda x: x.clone().index_put_((x > 0,), x[0, 0]), "depend on the data"),
+        (lambda x: torch._nested_tensor_from_mask(x[..., None], x > 0), "its sizes"),
+        (lambda x: x[x.long()[0] % 2].softmax(0), None),
+        (lambda x: x + torch.ones(3).cuda(), "between the host and the device"),
+        (lambda x: x * torch.rand(()), "random numbers on the host"),
+        (lambda x: x[: int(torch.tensor(x.shape[0]) // 2)] * torch.tensor(2.0), None),
     ],
 )
-def test_what_stands_in_the_way_of_a_graph(device, work, words):
+def test_what_stands_in_the_way_of_a_graph(work, words):
     for mode in (torch.no_grad, torch.inference_mode):
         with models.no_deprecation(), mode():
-            x = torch.ones(2, 3, device=device)
-            obstacle = obstacle_to_capture(partial(work, x), torch.device(device))
+            x = torch.ones(2, 3, device=GPU)
+            obstacle = obstacle_to_capture(partial(work, x), GPU)
         assert obstacle is None if words is None else words in obstacle
 
 
-@pytest.mark.gpu
+@pytest.mark.silicon
 def test_tf32_changes_the_result_on_a_real_gpu():
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("this GPU has no TF32")
@@ -286,7 +275,6 @@ def test_tf32_changes_the_result_on_a_real_gpu():
     assert errors[0] < 2e-5 < errors[1]
 
 
-@pytest.mark.gpu
 def test_resnet_is_captured_and_leaves_torch_as_it_was():
     import torchvision
 

@@ -18,11 +18,8 @@ from fdhw.backends.poros.runners import tuning
 from fdhw.backends.poros.torch_state import quietly, tf32_allowed
 from tests.poros import models
 from tests.poros.models import X, exported, load, only, ramp, scripted, traced
-from tests.poros.stand_in import Around
 
 pytestmark = pytest.mark.filterwarnings("error")
-
-EQUAL = torch.ops.aten.equal.default
 
 
 @pytest.mark.parametrize(
@@ -221,6 +218,7 @@ class Scattered(nn.Module):
         return self.dense(x) * self.plain + torch.stack(self.listed) + made
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("store", "frozen"),
     [
@@ -229,13 +227,11 @@ class Scattered(nn.Module):
     ],
 )
 def test_all_of_a_module_moves_to_its_device(store, frozen):
-    meta = torch.device("meta")  # like a GPU, it refuses to mix with the CPU
+    gpu, source, x = torch.device("cuda", 0), Scattered(), torch.tensor(X)
     with quietly():
-        module = load_program(fdhw.Source(store(Scattered()))).build(meta, Variant(frozen))
-        # TorchScript's optimiser compares constants, and these have no values.
-        with Around(lambda op, args, kwargs: op is not EQUAL and op(*args, **kwargs)):
-            result = module.instantiate()(torch.empty(2, 3, device=meta))
-    assert (result.device, result.shape) == (meta, (2, 3))
+        module = load_program(fdhw.Source(store(source))).build(gpu, Variant(frozen))
+        result = module.instantiate()(x.to(gpu))
+    torch.testing.assert_close(result, source(x).to(gpu))
 
 
 class Remembers(nn.Module):

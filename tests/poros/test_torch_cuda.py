@@ -1,63 +1,66 @@
-"""The calls into ``torch.cuda``, against mocks that hold them to torch's real signatures."""
+"""Captures beside the program's own use of ``torch.cuda``."""
 
-from contextlib import ExitStack
-from types import SimpleNamespace
-from unittest import mock
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 
 import pytest
 import torch
 
-from fdhw import cuda, testing
+from fdhw import cuda
 from fdhw.backends.poros.programs.base import NotPossibleError
 from fdhw.backends.poros.runners.torch_cuda import TorchCuda
 
+pytestmark = pytest.mark.gpu
+
 
 @pytest.fixture
-def fake(monkeypatch):
-    with testing.stub_cuda(), cuda.Device(0) as device, ExitStack() as stack:
-        pool = [stack.enter_context(cuda.Stream(device)).handle for _ in range(3)]
-        dealt = []
-
-        def stream(device, priority=0):
-            dealt.append(priority)  # there are two streams of high priority, and one other
-            return mock.Mock(cuda_stream=pool[len(dealt) % 2 if priority else 2])
-
-        graph = mock.create_autospec(torch.cuda.CUDAGraph, instance=True)
-        monkeypatch.setattr(torch.cuda, "Stream", stream)
-        monkeypatch.setattr(torch.cuda, "stream", lambda _: ExitStack())
-        for name in ("current_stream", "set_stream"):
-            monkeypatch.setattr(torch.cuda, name, mock.create_autospec(getattr(torch.cuda, name)))
-        monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: graph)
-        monkeypatch.setattr(torch, "zeros", mock.Mock())
-        yield SimpleNamespace(device=device, graph=graph)
+def new_gpu():
+    with cuda.Device(0) as device, ExitStack() as stack:
+        yield lambda: stack.enter_context(closing(TorchCuda(device)))
 
 
-def test_a_capture_is_local_to_its_thread_and_shares_a_pool(fake):
-    gpu = TorchCuda(fake.device)
+def ones():
+    return [torch.ones(2, device="cuda")]
+
+
+def test_a_capture_is_local_to_its_thread_and_shares_a_pool(new_gpu):
+    def beside_another_threads_wait():
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(other.synchronize).result()
+        return ones()
+
+    gpu, other, before = new_gpu(), torch.cuda.Stream(), torch.cuda.current_stream()
     with gpu.current():
-        assert gpu.capture(lambda: "results", fake.graph) == (fake.graph, "results")
-    torch.cuda.set_stream.assert_called_with(torch.cuda.current_stream.return_value)
-    pool = fake.graph.pool.return_value
-    fake.graph.capture_begin.assert_called_once_with(pool=pool, capture_error_mode="thread_local")
-    fake.graph.capture_end.assert_called_once_with()
-    gpu.close()
+        first, _ = gpu.capture(ones, None)
+        second, (result,) = gpu.capture(beside_another_threads_wait, first)
+        second.replay()
+        assert result.tolist() == [1, 1]
+    assert second.pool() == first.pool() and torch.cuda.current_stream() == before
 
 
-def test_a_broken_capture_is_ended_and_followed_by_a_clean_one(fake):
-    gpu = TorchCuda(fake.device)
-    with pytest.raises(ZeroDivisionError):
-        gpu.capture(lambda: 1 / 0, None)
-    assert [call[0] for call in fake.graph.method_calls] == ["capture_begin", "capture_end"] * 2
-    gpu.close()
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@pytest.mark.parametrize("work", [lambda: 1 / 0, lambda: torch.rand(1, device="cuda").item()])
+def test_a_broken_capture_leaves_torch_usable(new_gpu, work):
+    gpu = new_gpu()
+    with pytest.raises((ZeroDivisionError, RuntimeError)):
+        gpu.capture(work, None)
+    assert 0 <= torch.rand(1, device="cuda").item() < 1
+    graph, (result,) = gpu.capture(ones, None)
+    graph.replay()
+    assert result.tolist() == [1, 1]
 
 
-def test_open_models_never_share_a_capture_stream(fake):
-    first, second, third = (TorchCuda(fake.device) for _ in range(3))
-    for gpu in (first, second, first):
-        gpu.capture(list, None)
+def test_open_models_never_share_a_capture_stream(new_gpu):
+    def note():
+        streams.append(torch.cuda.current_stream().cuda_stream)
+        return ones()
+
+    streams, gpus = [], [new_gpu() for _ in range(33)]
+    for gpu in [*gpus[:32], gpus[0]]:
+        gpu.capture(note, None)
+    assert len(set(streams)) == 32 and streams[-1] == streams[0]
     with pytest.raises(NotPossibleError, match="other models"):
-        third.capture(list, None)
-    first.close()
-    third.capture(list, None)
-    second.close()
-    third.close()
+        gpus[-1].capture(note, None)
+    gpus[0].close()
+    gpus[-1].capture(note, None)
+    assert streams[-1] == streams[0]
