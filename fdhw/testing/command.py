@@ -9,13 +9,15 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NoReturn
 
 import click
 
+from fdhw import testing
 from fdhw.errors import Error
-from fdhw.testing import environment
+from fdhw.testing import environment, sophgo_server
 from fdhw.testing.journal import Journal
 
 _PROBLEMS, _CANNOT_RUN, _NOT_FOUND, _SIGNALLED = 1, 126, 127, 128
@@ -69,12 +71,17 @@ def _command(
         raise click.UsageError("--recording holds a model's outputs, for sophgo or tensorrt")
     if flavor and kind != "tensorrt":
         raise click.UsageError("--flavor is for tensorrt")
-    with tempfile.TemporaryDirectory(prefix="fdhw-stub-") as name:
-        (path := Path(name, "journal")).touch()
+    with ExitStack() as run:
+        folder = Path(run.enter_context(tempfile.TemporaryDirectory(prefix="fdhw-stub-")))
+        (path := folder / "journal").touch()
         try:
+            outputs = testing.Recording.load(recording) if recording else None
+            if kind == "sophgo":
+                run.enter_context(sophgo_server.serving(folder, outputs))
             variables = environment.prepare(
                 kind,
-                Path(name),
+                folder,
+                server=folder,
                 devices=devices,
                 memory=memory,
                 leaks=int(leaks),

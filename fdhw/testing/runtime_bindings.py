@@ -106,6 +106,8 @@ def install(module: ModuleType, library: Path) -> None:
         if name in _FUNCTIONS:
             symbol = f"{name}_v2" if is_cuda_12 and name == "cudaGetDeviceProperties" else name
             replacement = _forwarding(module, real, stub[symbol], _FUNCTIONS[name].split())
+        elif name == "cudaDeviceGetPCIBusId":
+            replacement = _bus_id(module, stub[name])
         elif name in _TEXTS:
             replacement = _text(module, stub[name])
         else:
@@ -169,6 +171,15 @@ def _text(module: ModuleType, function: Callable[[int], object]) -> Callable[...
     function.restype = ctypes.c_char_p  # type: ignore[attr-defined]
     success = module.cudaError_t(0)
     return lambda error: (success, function(int(error)))
+
+
+def _bus_id(module: ModuleType, function: Callable[..., int]) -> Callable[..., object]:
+    def call(length: int, device: int) -> tuple[object, bytes | None]:
+        text = ctypes.create_string_buffer(length)
+        status = module.cudaError_t(function(text, length, int(device)))
+        return status, None if status else text.raw
+
+    return call
 
 
 def _lacking(name: str) -> Callable[..., object]:

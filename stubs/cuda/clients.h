@@ -36,6 +36,8 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCapture
                                      unsigned long long *id, cudaGraph_t *graph,
                                      const void **dependencies, const void **edges, size_t *count);
 cudaError_t cudaGraphGetNodes(cudaGraph_t graph, void **nodes, size_t *count);
+cudaError_t cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **arguments,
+                             size_t shared, cudaStream_t stream);
 cudaError_t cudaGraphUpload(cudaGraphExec_t graph, cudaStream_t stream);
 
 #pragma GCC visibility push(hidden)
@@ -65,6 +67,9 @@ cudaError_t fill_items(stub_call_t *call, void *pointer, uint32_t value, size_t 
 
 /* Answers that the stub does not support the call `when`, and says so in the report. */
 cudaError_t refuse(stub_call_t *call, const char *when);
+
+void start_watchdog(void);
+void reset_user_objects(void);
 
 void *primary_context(int device);
 void *current_context(void); /* or NULL */

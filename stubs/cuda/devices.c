@@ -26,6 +26,7 @@ static void reset(stub_t *unused) {
     reset_streams();
     reset_kernels();
     reset_contexts();
+    reset_user_objects();
 }
 
 static void audit(stub_call_t *call) {

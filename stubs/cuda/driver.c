@@ -242,12 +242,7 @@ FORWARD(cuThreadExchangeStreamCaptureMode, , (enum cudaStreamCaptureMode *mode),
         cudaThreadExchangeStreamCaptureMode(mode))
 FORWARD(cuGraphGetNodes, , (cudaGraph_t graph, void **nodes, size_t *count),
         cudaGraphGetNodes(graph, nodes, count))
-FORWARD(cuGraphInstantiateWithFlags, ,
-        (cudaGraphExec_t *place, cudaGraph_t graph, unsigned long long flags),
-        cudaGraphInstantiate(place, graph, flags))
 ON_STREAM(cuGraphUpload, , (cudaGraphExec_t graph, cudaStream_t stream),
           cudaGraphUpload(graph, stream))
 ON_STREAM(cuGraphLaunch, , (cudaGraphExec_t graph, cudaStream_t stream),
           cudaGraphLaunch(graph, stream))
-FORWARD(cuGraphDestroy, , (cudaGraph_t graph), cudaGraphDestroy(graph))
-FORWARD(cuGraphExecDestroy, , (cudaGraphExec_t graph), cudaGraphExecDestroy(graph))

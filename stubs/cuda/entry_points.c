@@ -19,13 +19,16 @@ cudaError_t refuse(stub_call_t *call, const char *when) {
 /* Its tables are not published, and a static cudart does everything through them. */
 cudaError_t cuGetExportTable(const void **table, const void *id) {
     STUB_CALL(&stub, call, "id=%p", id);
+    const char *caller = basename(stub_caller());
     char text[600];
     snprintf(text, sizeof text,
              "%.200s asked for cuGetExportTable, which is unpublished, and was refused. Code that "
              "links the CUDA runtime statically, as nvcc does by default, cannot run on the stub: "
              "build it with -cudart shared.",
-             basename(stub_caller()));
-    stub_remark(&call, "note", text);
+             caller);
+    /* NVIDIA's compilers ask too, and do without. */
+    if (!strstr(caller, "libnvrtc") && !strstr(caller, "libnvJitLink"))
+        stub_remark(&call, "note", text);
     if (table) *table = NULL;
     return answer(&call, cudaErrorNotSupported);
 }

@@ -17,6 +17,12 @@ static void destroy_module(stub_object_t *module) {
 static const stub_kind_t MODULE = {"module", STUB_HANDLE, false, destroy_module};
 static const stub_kind_t FUNCTION = {"kernel", STUB_HANDLE, false, NULL};
 
+static stub_object_t *get(stub_call_t *call, const stub_kind_t *kind, const void *handle) {
+    stub_object_t *object = handle ? stub_get(call, kind, (uintptr_t)handle) : NULL;
+    if (!object) answer(call, cudaErrorInvalidResourceHandle);
+    return object;
+}
+
 static cudaError_t load(const char *function, void **place, const void *image, bool needs_context) {
     CUDA_CALL_AS(call, function, " ");
     if (needs_context) check_context(&call);
@@ -31,6 +37,37 @@ static cudaError_t load(const char *function, void **place, const void *image, b
 static void empty_logs(unsigned count, const int *options, void **values) {
     for (unsigned i = 0; options && values && i < count; i++)
         if (options[i] == INFO_LOG_SIZE || options[i] == ERROR_LOG_SIZE) values[i] = NULL;
+}
+
+/* The linker makes an image that is as unread as any other. */
+
+static const stub_kind_t LINKER = {"linker", STUB_HANDLE, false, NULL};
+
+cudaError_t cuLinkCreate_v2(unsigned count, const int *options, void **values, void **linker) {
+    CUDA_CALL_AS(call, "cuLinkCreate", " ");
+    if (check_context(&call) || !linker) return answer(&call, cudaErrorInvalidValue);
+    stub_object_t *object = in_context(stub_new(&call, &LINKER, this_thread()->device, 0));
+    if (!object) return answer(&call, cudaErrorMemoryAllocation);
+    empty_logs(count, options, values);
+    return GIVE(&call, linker, (void *)(uintptr_t)object->address);
+}
+
+static cudaError_t use_linker(const char *function, void *linker, bool ends) {
+    CUDA_CALL_AS(call, function, "linker=%p", linker);
+    stub_object_t *object = get(&call, &LINKER, linker);
+    if (object && ends) stub_free(&call, object);
+    return (cudaError_t)call.status;
+}
+
+cudaError_t cuLinkAddData_v2(void *linker) { return use_linker("cuLinkAddData", linker, false); }
+cudaError_t cuLinkAddFile_v2(void *linker) { return use_linker("cuLinkAddFile", linker, false); }
+cudaError_t cuLinkDestroy(void *linker) { return use_linker(__func__, linker, true); }
+
+cudaError_t cuLinkComplete(void *linker, const void **image, size_t *size) {
+    static const char IMAGE[] = "linked by fdhw's stub, and no use to a GPU";
+    if (image) *image = IMAGE;
+    if (size) *size = sizeof IMAGE;
+    return use_linker(__func__, linker, false);
 }
 
 cudaError_t cuModuleLoadData(void **module, const void *image) {
@@ -62,12 +99,6 @@ cudaError_t cuLibraryLoadFromFile(void **library, const char *path) {
 cudaError_t cuModuleGetLoadingMode(int *mode) {
     CUDA_CALL(call, " ");
     return GIVE(&call, mode, LAZY_LOADING);
-}
-
-static stub_object_t *get(stub_call_t *call, const stub_kind_t *kind, const void *handle) {
-    stub_object_t *object = handle ? stub_get(call, kind, (uintptr_t)handle) : NULL;
-    if (!object) answer(call, cudaErrorInvalidResourceHandle);
-    return object;
 }
 
 static cudaError_t unload(const char *function, void *handle) {

@@ -155,6 +155,7 @@ cudaError_t cudaLaunchHostFunc(cudaStream_t handle, cudaHostFn_t fn, void *userD
     work_t *work = new_work(call.function, HOST_FUNCTION, NULL, 0);
     work->function = fn;
     work->argument = userData;
+    start_watchdog();
     return submit(&call, stream, work, NULL);
 }
 
@@ -181,6 +182,7 @@ cudaError_t cudaStreamAddCallback(cudaStream_t handle, stream_callback_t functio
     work_t *work = new_work(call.function, HOST_FUNCTION, NULL, 0);
     work->function = call_once;
     work->argument = callback;
+    start_watchdog();
     if (submit(&call, stream, work, NULL)) free(callback);
     return (cudaError_t)call.status;
 }

@@ -1,0 +1,36 @@
+/* A program may wait for a host function to signal it, and then never calls CUDA to run it. So under
+ * fdhw-stub, one that has been pending for a while runs by itself, on a thread as it would. */
+#include <pthread.h>
+#include <signal.h>
+#include <time.h>
+
+#include "cuda/clients.h"
+
+static const struct timespec PATIENCE = {.tv_nsec = 250 * 1000 * 1000};
+
+/* Runs the host functions up to the id `overdue`, and returns the newest work's id. */
+static uint64_t run_overdue(uint64_t overdue) {
+    STUB_QUIET_CALL(&stub, call, "a host function");
+    for (size_t i = 0; i < pending.count && pending.items[i]->id <= overdue; i++) {
+        if (pending.items[i]->kind != HOST_FUNCTION) continue;
+        finish(&call, pending.items[i]->id);
+        i = SIZE_MAX; /* the list has changed */
+    }
+    return pending.count ? pending.items[pending.count - 1]->id : 0;
+}
+
+static void *watch(void *unused) {
+    for (uint64_t overdue = 0;; overdue = run_overdue(overdue)) nanosleep(&PATIENCE, NULL);
+    return unused;
+}
+
+void start_watchdog(void) {
+    static bool started;
+    if (started || !stub.serves_process) return;
+    sigset_t all, own; /* signals are for the program's threads */
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &own);
+    pthread_t thread;
+    if ((started = !pthread_create(&thread, NULL, watch, NULL))) pthread_detach(thread);
+    pthread_sigmask(SIG_SETMASK, &own, NULL);
+}
