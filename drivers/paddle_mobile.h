@@ -72,6 +72,9 @@ pm_status pm_predict_vector(pm_net *net, const float *data, const int64_t *dims,
 /* Copies an output into result, provided that its shape is dims. */
 pm_status pm_fetch(pm_net *net, const char *name, float *result, const int64_t *dims, size_t rank);
 
+/* The rows of a matrix that is an output. It is 0 for the lone -1 that stands for no boxes. */
+pm_status pm_count_rows(pm_net *net, const char *name, int64_t *rows);
+
 /* Feeds, predicts and fetches in one call. Both arrays list the inputs, then the outputs. */
 pm_status pm_infer(pm_net *net, const pm_tensor *tensors, float *const *data, size_t input_count,
                    size_t output_count);

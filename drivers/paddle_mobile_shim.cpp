@@ -316,6 +316,18 @@ pm_status pm_fetch(pm_net *net, const char *name, float *result, const int64_t *
     });
 }
 
+pm_status pm_count_rows(pm_net *net, const char *name, int64_t *rows) {
+    return guarded([&] {
+        const std::shared_ptr<Tensor> output = net->api->fetch(&net->net, net->name = name);
+        if (!output || !output->data) return status_of(false);
+        const Dims &dims = output->dims;
+        const bool none = dims.size() == 1 && dims[0] == 1 && output->data[0] == -1;
+        if (!none && (dims.size() != 2 || dims[0] < 0)) return wrong_shape(dims);
+        *rows = none ? 0 : dims[0];
+        return PM_OK;
+    });
+}
+
 pm_status pm_infer(pm_net *net, const pm_tensor *tensors, float *const *data, size_t input_count,
                    size_t output_count) {
     net->step = "Feed";

@@ -19,13 +19,14 @@ from fdhw.info import ModelInfo, NetworkInfo, TensorInfo
 from fdhw.shapes import MAX_RANK, Shape
 
 TENSOR, FEED_LIST, FETCH_LIST = 7, 9, 10
+LISTS = {"feed": FEED_LIST, "fetch": FETCH_LIST}  # each names an operator and its variable
 MAX_PROGRAM_BYTES = 2**28
 
 # The first block's tag and length, then its index of 0 or, where that was left out, a variable.
 _START = re.compile(rb"\n[\x80-\xff]{0,4}[\0-\x7f](?:\x08\0\x10|\x1a[\x80-\xff]?[\0-\x7f]\n)")
 
 # The field that holds an attribute, by its type code.
-_ATTRIBUTE_FIELDS = {
+ATTRIBUTE_FIELDS = {
     **dict(enumerate(["i", "f", "s", "ints", "floats", "strings", "b", "bools"])),
     9: "l",
     11: "longs",
@@ -203,7 +204,7 @@ def _operator(message: Message) -> Operator:
 
 
 def _attribute(message: Message) -> Attribute:
-    kind = _ATTRIBUTE_FIELDS.get(message.type)
+    kind = ATTRIBUTE_FIELDS.get(message.type)
     if kind is None:
         return Attribute(None, None)
     value = getattr(message, kind)

@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from fdhw import interrupts
 from fdhw.errors import InputError, ModelError
 from fdhw.formats import fluid
 from fdhw.formats.fluid_params import check_parameters
@@ -40,7 +41,8 @@ def recognizes(source: Source) -> bool:
         if source.path is not None and source.path.is_dir():
             return bool(_programs_in(source.path))
         return fluid.starts_like_program(source.head()) or _newer_format(source) is not None
-    except (ModelError, OSError):
+    except (ModelError, OSError) as error:
+        interrupts.pass_on(error)
         return False
 
 

@@ -12,10 +12,12 @@ from fdhw.errors import InputError
 from fdhw.formats.fluid_files import read_model
 from fdhw.host import HostArray, as_host_array, cleaned
 from fdhw.info import TensorInfo
-from fdhw.paddle_mobile.checked_program import CheckedProgram
+from fdhw.paddle_mobile.allow_list.steps import FLOAT32
 from fdhw.paddle_mobile.library import Library, find_library
+from fdhw.paddle_mobile.model import PreparedModel
 from fdhw.paddle_mobile.options import LoadOptions
-from fdhw.paddle_mobile.predictor import FLOAT32, PathLike, Predictor
+from fdhw.paddle_mobile.predictor import PathLike, Predictor
+from fdhw.paddle_mobile.predictors import Predictors
 from fdhw.resources import SerialResource
 from fdhw.shapes import ShapeLike, reshaped
 from fdhw.sources import Source
@@ -24,7 +26,7 @@ from fdhw.sources import Source
 class Net(SerialResource):
     """One model on the CPU or on OpenCL. Load it once, then feed, predict and fetch.
 
-    A model or a shape that the library would compute wrongly is refused.
+    What the library would compute wrongly is rewritten, or else refused.
     """
 
     noun = "net"
@@ -37,34 +39,34 @@ class Net(SerialResource):
         self.device = device
         self.library = library if isinstance(library, Library) else find_library(library)
         self._fed: dict[str, HostArray] = {}
-        self._predicted = False
-        self._predictor = Predictor(self.library, device)
+        self._predicted: Predictor | None = None  # the one that holds the results
+        self._predictors = Predictors(self.library, device)
         super().__init__()
 
     @property
     def loaded(self) -> bool:
         """Whether a model is loaded."""
-        return self._predictor.loaded and not self.closed
+        return self._predictors.prepared is not None
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
         """What the loaded model takes, in order."""
-        return self._loaded().checked.inputs
+        return self._prepared().inputs
 
     @property
     def outputs(self) -> tuple[TensorInfo, ...]:
         """What the loaded model gives, in order."""
-        return self._loaded().checked.outputs
+        return self._prepared().outputs
 
     def set_thread_num(self, count: int) -> None:
         """Let a prediction use up to ``count`` threads. A build without OpenMP uses one."""
-        with self.exclusively():
-            self._predictor.set_threads(count)
+        with self.held(), self.call_lock:
+            self._predictors.set_threads(count)
 
     def set_cl_path(self, path: PathLike) -> None:
         """Name the folder that holds ``cl_kernel``. Only a process's first choice counts."""
-        with self.exclusively():
-            self._predictor.set_cl_path(path)
+        with self.held(), self.call_lock:
+            self._predictors.set_cl_path(path)
 
     def load(
         self,
@@ -94,30 +96,28 @@ class Net(SerialResource):
 
     def feed(self, name: str, array: object) -> None:
         """Give an input for the predictions to come. A clean array is borrowed, not copied."""
-        with self.exclusively():
+        with self.held(), self.call_lock:
             self._fed[name] = self._admit(_place("input", self.inputs, name), array)
 
     def predict(self, array: object = None) -> None:
         """Run on what was fed, or on ``array`` if the model has one input."""
-        with self.exclusively():
-            predictor = self._loaded()
+        with self.held(), self.call_lock:
             if array is not None:
                 self.feed(_only("input", self.inputs, "feed each by name").name, array)
             if missing := [info.name for info in self.inputs if info.name not in self._fed]:
                 raise InputError(f"input {missing[0]!r} was not fed")
             arrays = [self._fed[info.name] for info in self.inputs]
-            predictor.reshape([each.shape for each in arrays])
-            self._predicted = False
+            predictor = self._predictors.for_shapes([each.shape for each in arrays])
+            self._predicted = None
             if array is None:
                 predictor.infer(arrays, ())
             else:
                 predictor.predict_tensor(arrays[0])
-            self._predicted = True
+            self._predicted = predictor
 
     def predict_vector(self, values: object, dims: ShapeLike | None = None) -> HostArray:
         """Run a model of one input and one output on ``values``, and return the flat result."""
-        with self.exclusively():
-            predictor = self._loaded()
+        with self.held(), self.call_lock:
             name = _only("input", self.inputs, "use feed and predict").name
             _only("output", self.outputs, "use predict and fetch")
             if isinstance(values, list | tuple):
@@ -126,48 +126,46 @@ class Net(SerialResource):
                 flat = as_host_array(values, f"input {name!r}")
                 values = flat.reshape(reshaped(flat.shape, dims))
             array = self._admit(0, values)
-            predictor.reshape([array.shape])
-            self._predicted = False
+            predictor = self._predictors.for_shapes([array.shape])
+            self._predicted = None
             result = predictor.predict_vector(array)
-            self._predicted = True
+            self._predicted = predictor
             return result
 
     def fetch(self, name: str) -> HostArray:
         """Return a copy of an output of the last prediction."""
-        with self.exclusively():
+        with self.held(), self.call_lock:
             place = _place("output", self.outputs, name)
-            if not self._predicted:
+            if self._predicted is None:
                 raise InputError(f"output {name!r} has no value until a prediction has succeeded")
-            return self._loaded().fetch(place)
+            return self._predicted.fetch(place)
 
     def _load(self, source: object, params: object, *flags: object) -> None:
         options = LoadOptions(**dict(zip(LoadOptions.declared(), flags, strict=True)))  # type: ignore[arg-type]
-        with self.exclusively():
+        with self.held(), self.call_lock:
             if self.loaded:
                 raise InputError(
                     "this net has a model loaded already, and would keep it; make a new Net"
                 )
             source = Source(source)
             model = read_model(source, params, quantised=options.quantification)
-            self._predictor.load(model, CheckedProgram(model.program, options, str(source)))
+            self._predictors.load(PreparedModel(model, options, self.device, str(source)))
 
     def _admit(self, place: int, value: object) -> HostArray:
         what = f"input {self.inputs[place].name!r}"
         array = as_host_array(value, what)
         if array.dtype.kind != "f" or array.dtype.itemsize != 4:
             raise InputError(f"{what} has dtype {array.dtype}, but paddle-mobile takes float32")
-        self._loaded().checked.check_input(place, array.shape)
+        self._prepared().check_input(place, array.shape)
         # A view of its own, so that the caller cannot change the shape that was checked.
         return cleaned(array, FLOAT32).view()
 
-    def _loaded(self) -> Predictor:
+    def _prepared(self) -> PreparedModel:
         self.check_open()
-        if not self._predictor.loaded:
-            raise InputError("this net has no model: call load or load_memory first")
-        return self._predictor
+        return self._predictors.require_model()
 
     def on_release(self) -> None:
-        self._predictor.destroy()
+        self._predictors.destroy()
         self._fed.clear()
 
 

@@ -11,17 +11,18 @@ from pathlib import Path
 import numpy as np
 
 from fdhw.errors import DriverError, InputError, ModelError, OutOfMemoryError, UnavailableError
+from fdhw.formats import fluid_writer
 from fdhw.formats.fluid_files import Model
 from fdhw.host import HostArray
 from fdhw.options import integer
-from fdhw.paddle_mobile.checked_program import CheckedProgram, Run
-from fdhw.paddle_mobile.kernel_workarounds import with_workarounds
+from fdhw.paddle_mobile.allow_list.checked_program import Run
+from fdhw.paddle_mobile.allow_list.steps import FLOAT32, ROWS
 from fdhw.paddle_mobile.library import Library
+from fdhw.paddle_mobile.model import Variant
 from fdhw.paddle_mobile.options import LoadOptions
 from fdhw.shapes import Shape
 
 PathLike = str | os.PathLike[str]
-FLOAT32 = np.dtype(np.float32)
 MAX_THREADS = 1024
 
 # Two nets that convolve at once would overwrite, and even free, each other's scratch buffer.
@@ -45,16 +46,16 @@ class Predictor:
     if that fails. A detour cures both: the same values are first fed under another rank.
     """
 
-    checked: CheckedProgram  # set by ``load``
-
     def __init__(self, library: Library, device: str) -> None:
-        self.device, self.loaded = device, False
+        self.device = device
+        self.variant: Variant | None = None
         self._library, self._lib, self._ffi = library, library.lib, library.ffi
         self._pointer, self._floats = self._ffi.from_buffer, self._ffi.typeof("float[]")
         self._input_shapes: tuple[Shape, ...] = ()
         self._input_size = 0
         self._run = Run()
-        self._needs_detour = False
+        self._needs_detour = self._counts_rows = False
+        self._rows = self._ffi.new("int64_t *")
         made = self._ffi.new("pm_net **")
         code = self._lib.PM_CPU if device == "cpu" else self._lib.PM_OPENCL
         library.check("Net", self._lib.pm_create(library.handle, code, made))
@@ -72,15 +73,17 @@ class Predictor:
     def set_cl_path(self, path: PathLike) -> None:
         if self.device != "opencl":
             raise InputError('cl_path is an option of device="opencl"')
-        if self.loaded:
-            raise InputError("cl_path must be set before the model is loaded")
         if not isinstance(path, str | os.PathLike) or not os.path.isdir(path):
             raise InputError(f"cl_path must be a folder, not {path!r}")
         self._library.check("SetCLPath", self._lib.pm_set_cl_path(self._handle, _absolute(path)))
 
-    def load(self, model: Model, checked: CheckedProgram) -> None:
-        """Load a checked model, in the form in which it is stored unless it must be edited."""
-        function, status = self._call_load(model, checked.options)
+    def load(self, model: Model, variant: Variant, options: LoadOptions) -> None:
+        """Load a variant of ``model``, from the user's own files if it was not rewritten."""
+        program = variant.checked.program
+        if variant.values is not None:
+            weights = fluid_writer.parameter_bytes(program.parameters, variant.values)
+            model = Model(program, fluid_writer.program_bytes(program), weights, False, None, None)
+        function, status = self._call_load(model, options)
         if status == self._lib.PM_FAILED and self.device == "opencl":
             raise UnavailableError(
                 f'{self._library.path} was built without OpenCL: use device="cpu", or build it '
@@ -93,19 +96,17 @@ class Predictor:
                 f"of its operators: {error}"
             ) from error
         self._library.check(function, status)
-        infos = (*checked.inputs, *checked.outputs)
+        infos = (*program.inputs, *program.outputs)
         self._names = [self._ffi.new("char[]", info.name.encode()) for info in infos]
-        self.checked, self.loaded = checked, True
+        self._inputs, self.variant = program.inputs, variant
 
     def _call_load(self, model: Model, options: LoadOptions) -> tuple[str, int]:
         lib, net = self._lib, self._handle
         fields = {name: getattr(options, name) for name in LoadOptions.declared()}
-        flags = self._ffi.new("pm_load_options *", fields)
+        flags = self._ffi.new("pm_load_options *", fields | {"quantification": model.quantised})
         program, params = model.program_path, model.parameter_path
         code, weights = model.program_data, model.parameter_data
-        if self.device == "cpu":
-            code = with_workarounds(model.program, code, lod_mode=options.lod_mode)
-        if program and params and weights and code is model.program_data:
+        if program and params and weights:
             if not params.is_dir():
                 return "Load", lib.pm_load_files(net, _absolute(program), _absolute(params), flags)
             if program == params / "__model__":
@@ -113,10 +114,10 @@ class Predictor:
         status = lib.pm_load_memory(net, code, len(code), weights, len(weights), flags)
         return "LoadCombinedMemory", status
 
-    def reshape(self, shapes: Sequence[Shape]) -> Sequence[Shape]:
-        """Check and take the input shapes of the predictions to come; return the outputs'."""
-        if (given := tuple(shapes)) != self._input_shapes:
-            run, new = self.checked.run(given), self._ffi.new
+    def reshape(self, given: tuple[Shape, ...], run: Run) -> None:
+        """Take the input shapes of the predictions to come, with what follows from them."""
+        if given != self._input_shapes:
+            new = self._ffi.new
             size = math.prod(given[0])
             if len(given) == 1 and len(given[0]) == 4 and size < self._input_size:
                 self._needs_detour = True
@@ -125,8 +126,13 @@ class Predictor:
             pairs = zip(self._names, self._dims, strict=True)
             # The inputs, then the outputs. It points into the names and the sizes.
             self._tensors = new("pm_tensor[]", [(name, dims, len(dims)) for name, dims in pairs])
+            self._counts_rows = any(shape[0] is ROWS for shape in run.output_shapes)
             self._run, self._input_shapes = run, given
-        return self._run.output_shapes
+
+    @property
+    def output_shapes(self) -> list[Shape | None]:
+        """Each output's shape, or ``None`` where it depends on the data."""
+        return [None if shape[0] is ROWS else shape for shape in self._run.output_shapes]
 
     def infer(
         self, arrays: Sequence[HostArray], out: Sequence[HostArray | None]
@@ -135,6 +141,9 @@ class Predictor:
 
         An entry is a clean array to fill, or ``None`` for a new one. This is the hot path.
         """
+        if self._counts_rows and out:
+            self.infer(arrays, ())
+            return list(map(self.fetch, range(len(out))))
         run, pointer, floats = self._run, self._pointer, self._floats
         if self._needs_detour or run.keeps_nan:
             self._prepare(arrays)
@@ -158,6 +167,9 @@ class Predictor:
         self._library.check("Predict", status)
 
     def predict_vector(self, array: HostArray) -> HostArray:
+        if self._counts_rows:  # the shim must be told the size of a vector
+            self.predict_tensor(array)
+            return self.fetch(0).ravel()
         result = _empty((math.prod(self._run.output_shapes[0]),))
         arguments = (*self._only_input(array), self._pointer(self._floats, result), result.size)
         self._library.check("Predict", self._predict(self._lib.pm_predict_vector, arguments))
@@ -165,11 +177,15 @@ class Predictor:
 
     def fetch(self, place: int) -> HostArray:
         """Return a copy of one output."""
-        result = _empty(self._run.output_shapes[place])
-        tensor = self._tensors[len(self.checked.inputs) + place]
-        data = self._pointer(self._floats, result)
-        status = self._lib.pm_fetch(self._handle, tensor.name, data, tensor.dims, tensor.rank)
-        self._library.check("Fetch", status)
+        shape, name = self._run.output_shapes[place], self._names[len(self._inputs) + place]
+        if shape[0] is ROWS:
+            self._library.check("Fetch", self._lib.pm_count_rows(self._handle, name, self._rows))
+            shape = (self._rows[0], *shape[1:])
+        result = _empty(shape)
+        if shape[0]:
+            data = self._pointer(self._floats, result)
+            status = self._lib.pm_fetch(self._handle, name, data, shape, len(shape))
+            self._library.check("Fetch", status)
         return self._checked_result(result)
 
     def _only_input(self, array: HostArray) -> tuple[object, ...]:
@@ -188,7 +204,7 @@ class Predictor:
 
     def _prepare(self, arrays: Sequence[HostArray]) -> None:
         if self._run.keeps_nan:
-            for info, array in zip(self.checked.inputs, arrays, strict=True):
+            for info, array in zip(self._inputs, arrays, strict=True):
                 if not np.isfinite(array).all():
                     raise InputError(
                         f"input {info.name!r} holds NaN or infinity, which the library's "

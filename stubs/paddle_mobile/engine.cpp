@@ -38,7 +38,7 @@ void Engine::load(stub_call_t *call, std::string_view bytes, const Reader &read,
     }
     Program parsed = parse(bytes);
     for (const Operator &op : parsed.operators) check_registered(op);
-    const std::string all = combined ? read("") : "";
+    std::string all = combined ? read("") : "";
     std::string_view rest = all;
     uint64_t size = 0;
     for (const auto &[name, variable] : parsed.variables) {
@@ -46,11 +46,19 @@ void Engine::load(stub_call_t *call, std::string_view bytes, const Reader &read,
         const std::string own = combined ? "" : read(name);
         std::string_view alone = own;
         skip_record(combined ? rest : alone, name, variable, flags.quantification);
+        if (!combined) all.append(own, 0, own.size() - alone.size());
         size += count(variable.dims) * sizeof(float);
     }
+    if (combined) all.resize(all.size() - rest.size());
+    std::vector<std::optional<int64_t>> rows(parsed.fetches.size());
+    for (size_t place = 0; place < rows.size(); ++place)
+        if (parsed.has_boxes(parsed.fetches[place])) rows[place] = 0;
     uses_shared_buffer = fluid::uses_shared_buffer(parsed);
     if (size) weights_ = allocate(call, WEIGHTS, size);
     program_ = std::move(parsed);
+    program_bytes_ = bytes;
+    params_ = std::move(all);
+    rows_ = std::move(rows);
     flags_ = flags;
     inputs_.resize(program_.feeds.size());
     outputs_.resize(program_.fetches.size());
@@ -85,6 +93,8 @@ bool Engine::predict(stub_call_t *call) {
         return false;  // it swallows whatever is thrown in a prediction
     }
     for (const View &output : outputs_) std::fill_n(output.data, count(output.dims), 0.0f);
+    for (auto &rows : rows_)
+        if (rows) rows = 0;
     if (!compute(call)) return false;
     if (inputs_.size() == 1) sees_new_shape_ = false;
     return true;
@@ -132,13 +142,21 @@ bool Engine::compute(stub_call_t *call) {
         for (size_t place = 0; place < names.size(); ++place) {
             const View &view = views[place];
             tensors.push_back(
-                {names[place].c_str(), view.data, view.dims.data(), view.dims.size()});
+                {names[place].c_str(), view.data, view.dims.data(), view.dims.size(), false, 0});
         }
     };
     add(program_.feeds, inputs_);
     add(program_.fetches, outputs_);
-    stub_paddle_prediction_t prediction{tensors.data(), inputs_.size(), outputs_.size()};
-    return stub_callback(call, 0, &prediction) == 0;
+    stub_paddle_tensor_t *results = tensors.data() + inputs_.size();
+    for (size_t place = 0; place < rows_.size(); ++place)
+        results[place].has_boxes = rows_[place].has_value();
+    stub_paddle_prediction_t prediction{
+        tensors.data(), inputs_.size(),        outputs_.size(), program_bytes_.data(),
+        params_.data(), program_bytes_.size(), params_.size(),  flags_.quantification};
+    if (stub_callback(call, 0, &prediction)) return false;
+    for (size_t place = 0; place < rows_.size(); ++place)
+        if (rows_[place]) rows_[place] = results[place].rows;
+    return true;
 }
 
 View Engine::fetch(stub_call_t *call, const std::string &name) {
@@ -152,7 +170,11 @@ View Engine::fetch(stub_call_t *call, const std::string &name) {
     if (!outputs_[place].data) throw Thrown("the tensor " + name + " holds no memory");
     if (program_.variable(program_.fetches[place]).data_type != FLOAT32)
         throw Thrown("the tensor " + name + " holds the wrong type");
-    return outputs_[place];
+    const View &output = outputs_[place];
+    if (!rows_[place]) return output;
+    if (*rows_[place]) return {output.data, {*rows_[place], output.dims[1]}};
+    output.data[0] = -1;
+    return {output.data, {1}};
 }
 
 void Engine::release(stub_call_t *call) {

@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <functional>
+#include <optional>
 
 #include "core/core.h"
 #include "program.h"
@@ -47,11 +48,13 @@ class Engine {
 
     bool loaded_ = false;
     fluid::Program program_;
+    std::string program_bytes_, params_;
     LoadFlags flags_{};
     stub_object_t *weights_ = nullptr;
     std::vector<View> inputs_;
     std::vector<stub_object_t *> buffers_;
     std::vector<View> outputs_;
+    std::vector<std::optional<int64_t>> rows_;  // for boxes: how many the last prediction found
     std::vector<fluid::Dims> planned_;  // the input shapes that `outputs_` follow from
     bool sees_new_shape_ = true;
 };

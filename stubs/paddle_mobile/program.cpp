@@ -82,10 +82,16 @@ void read_slot(std::string_view message, std::map<std::string, Names> &slots) {
 void read_attribute(std::string_view message, Operator &op) {
     const int64_t type = last(message, 2).value;
     if (type < 0 || type > LAST_ATTRIBUTE_TYPE) throw Thrown("attr type not support");
-    Dims &values = op.numbers[std::string(last(message, 1).bytes)];
+    const std::string name(last(message, 1).bytes);
+    Dims &values = op.numbers[name];
+    std::vector<float> &floats = op.floats[name];
     if (type == 0 || type == 6) values = {last(message, type == 0 ? 3 : 10).value};
-    for (const Field &field : fields(message))
+    for (const Field &field : fields(message)) {
         if (type == 3 && field.number == 6) field.append_to(values);
+        if (type != 4 || field.number != 7) continue;
+        for (size_t at = 0; at + sizeof(float) <= field.bytes.size(); at += sizeof(float))
+            std::memcpy(&floats.emplace_back(), &field.bytes[at], sizeof(float));
+    }
     for (int64_t &value : values) value = static_cast<int32_t>(value);
 }
 
@@ -127,6 +133,18 @@ int64_t Operator::number(const std::string &name, size_t place) const {
     if (place >= found->second.size())
         throw Corruption{"overrun", "reads past the attribute " + name + " of " + type};
     return found->second[place];
+}
+
+const std::vector<float> &Operator::list(const std::string &name) const {
+    const auto found = floats.find(name);
+    if (found == floats.end()) throw Thrown("the attribute " + name + " is missing");
+    return found->second;
+}
+
+bool Program::has_boxes(const std::string &name) const {
+    return std::any_of(operators.begin(), operators.end(), [&](const Operator &op) {
+        return op.type == "multiclass_nms" && op.slot("Out")[0] == name;
+    });
 }
 
 const Variable &Program::variable(const std::string &name) const {

@@ -40,9 +40,11 @@ struct Operator {
     std::string type;
     std::map<std::string, Names> inputs, outputs;
     std::map<std::string, Dims> numbers;  // its integer and boolean attributes
+    std::map<std::string, std::vector<float>> floats;
 
     const Names &slot(const std::string &name) const;
     int64_t number(const std::string &name, size_t place = 0) const;
+    const std::vector<float> &list(const std::string &name) const;
 };
 
 struct Program {
@@ -51,6 +53,7 @@ struct Program {
     Names feeds, fetches;
 
     const Variable &variable(const std::string &name) const;
+    bool has_boxes(const std::string &name) const;  // whether multiclass_nms computes it
 };
 
 Program parse(std::string_view bytes);
@@ -63,7 +66,8 @@ void check_registered(const Operator &op);
 bool uses_shared_buffer(const Program &program);
 void check_pointwise(const Program &program, const Shapes &shapes, bool lod_mode);
 
-// Adds the shape of everything computed to `shapes`, which holds those of the inputs.
+// Adds the shape of everything computed to `shapes`, which holds those of the inputs. Boxes get
+// the most rows that they can have.
 void infer_shapes(const Program &program, Shapes &shapes);
 
 int64_t count(const Dims &dims, size_t from = 0, size_t to = SIZE_MAX);

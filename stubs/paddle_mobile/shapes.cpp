@@ -1,6 +1,7 @@
 // Works out shapes as the library does, and notices where its kernels would leave their buffers.
 
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 
 #include "program.h"
@@ -28,7 +29,7 @@ constexpr std::string_view OTHERS =
     " sum top_k transpose transpose2 while write_to_array ";
 
 constexpr std::string_view SIDE_OUTPUTS =
-    " Mask MeanOut Norm ReserveSpace SavedMean SavedVariance VarianceOut XShape ";
+    " Mask MeanOut MidOut Norm ReserveSpace SavedMean SavedVariance VarianceOut XShape ";
 
 struct Step {
     const Operator &op;
@@ -135,6 +136,39 @@ Dims reshape(const Step &step) {
     return out;
 }
 
+Dims priors(const Step &step) {
+    std::vector<float> ratios{1};
+    for (const float ratio : step.op.list("aspect_ratios")) {
+        const auto is_near = [&](float other) { return std::fabs(ratio - other) < 1e-6; };
+        if (std::any_of(ratios.begin(), ratios.end(), is_near)) continue;
+        ratios.push_back(ratio);
+        if (step.op.number("flip")) ratios.push_back(1 / ratio);
+    }
+    const auto length = [&](const char *name) {
+        return static_cast<int64_t>(step.op.list(name).size());
+    };
+    const int64_t small = length("min_sizes"), large = length("max_sizes");
+    step.require((!large || large == small) && length("variances") >= 4, {small}, {large});
+    step.image("Image");
+    const Dims &cells = step.image("Input");
+    return {cells[2], cells[3], static_cast<int64_t>(ratios.size()) * small + large, 4};
+}
+
+Dims decode(const Step &step) {
+    const Dims &offsets = step.in("TargetBox");
+    for (const char *slot : {"PriorBox", "PriorBoxVar"})
+        step.require(offsets.size() == 3 && offsets[2] == 4 && step.in(slot) == Dims{offsets[1], 4},
+                     offsets, step.in(slot));
+    return offsets;
+}
+
+Dims suppress(const Step &step) {
+    const Dims &boxes = step.in("BBoxes"), &scores = step.in("Scores");
+    step.require(scores.size() == 3 && boxes == Dims{scores[0], scores[2], 4}, boxes, scores);
+    const int64_t limit = step.op.number("keep_top_k"), all = count(scores, 1);
+    return {scores[0] * (limit < 0 ? all : std::clamp<int64_t>(limit, 1, all)), 6};
+}
+
 // Returns the shape of the operator's output at `place`, or nothing to go by the file.
 Dims result(const Step &step, size_t place) {
     const Operator &op = step.op;
@@ -148,6 +182,9 @@ Dims result(const Step &step, size_t place) {
     if (type == "conv2d_transpose") return convolve(step, true);
     if (type == "pool2d") return pool(step);
     if (type == "mul") return multiply(step);
+    if (type == "prior_box") return priors(step);
+    if (type == "box_coder") return decode(step);
+    if (type == "multiclass_nms") return suppress(step);
     Dims out;
     if (type == "batch_norm") {
         out = step.image();
@@ -173,6 +210,8 @@ Dims result(const Step &step, size_t place) {
         out = step.image();
         for (size_t side = 0; side < 4; ++side) out[2 + side / 2] += op.number("paddings", side);
     } else if (is_one_of(type, " bilinear_interp nearest_interp ")) {
+        if (!op.inputs.count("OutSize"))
+            throw Corruption{"crash", "follows the missing slot OutSize of " + type};
         out = {step.image()[0], step.image()[1], op.number("out_h"), op.number("out_w")};
     }
     return out;

@@ -13,7 +13,14 @@ from tests.support import DATA
 
 MODELS = DATA / "paddle_mobile"
 
-_KINDS = {bool: (6, "b"), int: (0, "i"), float: (1, "f"), str: (2, "s"), list: (3, "ints")}
+_KINDS = {
+    bool: (6, "b"),
+    int: (0, "i"),
+    float: (1, "f"),
+    str: (2, "s"),
+    list: (3, "ints"),
+    tuple: (4, "floats"),
+}
 
 CONV = {"strides": [1, 1], "paddings": [0, 0], "dilations": [1, 1], "groups": 1}
 POOL = {
@@ -71,7 +78,7 @@ class Builder:
         for name, kind in (("feed", 9), ("fetch", 10)):
             self.block.vars.add(name=name, persistable=True).type.type = kind
         self.last = self.variable(shape, "x")
-        self._operator("feed", {"X": "feed"}, {"Out": "x"}, {"col": 0})
+        self.operator("feed", {"X": "feed"}, {"Out": "x"}, {"col": 0})
 
     def variable(self, shape, name=None, *, persistable=False):
         name = name or f"v{len(self.block.vars):02}"
@@ -81,8 +88,11 @@ class Builder:
         return name
 
     def parameter(self, *shape):
-        name = self.variable(shape, persistable=True)
-        self.weights[name] = self._random.uniform(0.1, 1, shape).astype(np.float32)
+        return self.constant(self._random.uniform(0.1, 1, shape))
+
+    def constant(self, values):
+        name = self.variable(values.shape, persistable=True)
+        self.weights[name] = values.astype(np.float32)
         return name
 
     def add(self, kind, declared=(), inputs=None, *, output="Out", notes=(), **attributes):
@@ -90,7 +100,7 @@ class Builder:
         inputs = {"X": self.last} if inputs is None else inputs
         self.last = self.variable(declared)
         outputs = {output: self.last, **{slot: self.variable(()) for slot in notes}}
-        self._operator(kind, inputs, outputs, attributes)
+        self.operator(kind, inputs, outputs, attributes)
         return self
 
     def conv(self, shape, weights, kind="conv2d", **attributes):
@@ -118,18 +128,32 @@ class Builder:
 
     def finish(self):
         """Return the bytes of the program and of its parameters."""
-        self._operator("fetch", {"X": self.last}, {"Out": "fetch"}, {"col": 0})
+        self.operator("fetch", {"X": self.last}, {"Out": "fetch"}, {"col": 0})
         program = self.message.SerializeToString()
         del self.block.ops[-1]
         return program, b"".join(record(self.weights[name]) for name in sorted(self.weights))
 
-    def _operator(self, kind, inputs, outputs, attributes):
+    def operator(self, kind, inputs, outputs, attributes):
         operator = self.block.ops.add(type=kind)
         for slots, given in ((operator.inputs, inputs), (operator.outputs, outputs)):
             for slot, names in given.items():
                 slots.add(parameter=slot, arguments=[names] if isinstance(names, str) else names)
         for name, value in attributes.items():
             set_attribute(operator, name, value)
+
+
+def detections(batch=-1, **attributes):
+    """A detector whose input is both its 4 boxes, and their scores in 4 classes."""
+    settings = {
+        "background_label": 0,
+        "nms_top_k": -1,
+        "keep_top_k": 5,
+        "nms_threshold": 0.5,
+        "nms_eta": 1.0,
+        "score_threshold": 0.5,
+    }
+    inputs = {"BBoxes": "x", "Scores": "x"}
+    return Builder(batch, 4, 4).add("multiclass_nms", (4, 6), inputs, **settings | attributes)
 
 
 @st.composite

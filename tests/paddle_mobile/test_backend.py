@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import fdhw
 from fdhw import testing
+from fdhw.formats import fluid_files
 from fdhw.formats.fluid_schema import messages
 from fdhw.testing import strategies
 from tests.paddle_mobile.programs import (
@@ -201,8 +202,8 @@ def test_nan_is_kept_out_of_a_kernel_that_would_keep_it(stub_paddle_mobile):
 
 def test_a_max_pool_that_would_hide_that_nan_is_refused(stub_paddle_mobile):
     def excited(pooling_type):
-        builder = Builder(-1, 2, 4, 4).pool((-1, 2, 1, 1), global_pooling=True)
-        gate = builder.conv((-1, 2, 1, 1), (2, 2, 1, 1)).last
+        builder = Builder(-1, 2, 4, 4)
+        gate = builder.conv((-1, 2, 1, 1), (2, 2, 4, 4)).last
         builder.add("elementwise_mul", (), {"X": "x", "Y": gate}, axis=0)
         return builder.pool(pooling_type=pooling_type)
 
@@ -275,7 +276,7 @@ def edited(draw, program):
     variable = draw(st.sampled_from(list(block.vars)))
     change = draw(st.sampled_from(["attribute", "attribute", "shape", "slot"]))
     if change == "attribute":
-        names = sorted(each.name for each in operator.attrs if each.type in (0, 3))
+        names = sorted(each.name for each in operator.attrs if each.type in (0, 3)) or ["axis"]
         value = st.none() | sizes | st.lists(sizes, min_size=2, max_size=2) | st.lists(sizes)
         set_attribute(operator, draw(st.sampled_from(names)), draw(value))
     elif change == "shape":
@@ -286,16 +287,21 @@ def edited(draw, program):
     return message.SerializeToString()
 
 
-def test_fuzzed_programs_run_cleanly_or_are_refused(stub_paddle_mobile):
-    program, params = combined("convnet")
+@pytest.mark.parametrize(
+    "name", ["convnet/combined", "real/p1_ssd", "real/p2_classifier", "real/p2_text_detector"]
+)
+def test_fuzzed_programs_run_cleanly_or_are_refused(stub_paddle_mobile, name):
+    read = fluid_files.read_model(fdhw.Source(MODELS / name))
+    program, params = read.program_data, read.parameter_data
+    x = ones(1, *(size if size > 0 else 16 for size in read.program.inputs[0].shape[1:]))
 
-    @settings(max_examples=2 * settings().max_examples)
+    @settings(max_examples=settings().max_examples * (1 if "real" in name else 2))
     @given(edited(program) | damaged(program), st.booleans(), st.booleans())
     def check(data, optimize, lod_mode):
         with contextlib.suppress(fdhw.ModelError, fdhw.InputError):
             options = {"params": params, "optimize": optimize, "lod_mode": lod_mode}
             with fdhw.PaddleMobileBackend(data, **options) as model:
-                model.infer(ones(1, 3, 8, 8))
+                model.infer(x)
         assert stub_paddle_mobile.violations == []
 
     check()

@@ -14,9 +14,9 @@ from fdhw.errors import InputError
 from fdhw.formats import fluid_files
 from fdhw.info import ModelInfo, TensorInfo
 from fdhw.options import takes, takes_changes
-from fdhw.paddle_mobile.checked_program import CheckedProgram
-from fdhw.paddle_mobile.library import find_library
-from fdhw.paddle_mobile.predictor import Predictor
+from fdhw.paddle_mobile.library import Library, find_library
+from fdhw.paddle_mobile.model import PreparedModel, describe
+from fdhw.paddle_mobile.predictors import Predictors
 from fdhw.shapes import Shape
 from fdhw.sources import Source
 
@@ -27,7 +27,7 @@ _KINDS = {"cpu": "cpu", "cpu:0": "cpu", "0": "cpu", "opencl": "opencl", "opencl:
 
 
 class PaddleMobileBackend(Backend):
-    """A Fluid model on paddle-mobile. What the library would compute wrongly is refused.
+    """A Fluid model on paddle-mobile. What the library would get wrong is rewritten or refused.
 
     ``source`` is a model's folder, its program's file, or the program's bytes. ``params`` is a
     file, a folder or bytes, and is needed only if the parameters are not beside the program.
@@ -40,42 +40,44 @@ class PaddleMobileBackend(Backend):
     def __init__(self, source: object, options: PaddleMobileOptions) -> None:
         source = Source(source)
         model = fluid_files.read_model(source, options.params, quantised=options.quantification)
-        self._checked = CheckedProgram(model.program, options, str(source))
-        self._library = find_library(options.library)
-        self._open(model, options)
+        self._label = str(source)
+        self._open(model, options, None)
 
-    def _open(self, model: fluid_files.Model, options: PaddleMobileOptions) -> None:
+    def _open(
+        self, model: fluid_files.Model, options: PaddleMobileOptions, library: Library | None
+    ) -> None:
         kind = _kind_of(options.device)
+        prepared = PreparedModel(model, options, kind, self._label)
+        self._library = library or find_library(options.library)
         # Even on OpenCL the library takes and gives host memory, so results are the CPU's.
         host = options.device if isinstance(options.device, CpuDevice) else 0
         with CpuDevice.acquire(host) as cpu:
-            self._predictor = predictor = Predictor(self._library, kind)
+            self._predictors = predictors = Predictors(self._library, kind)
             try:
                 if options.cl_path is not None:
-                    predictor.set_cl_path(options.cl_path)
+                    predictors.set_cl_path(options.cl_path)
                 if options.threads is not None:
-                    predictor.set_threads(options.threads)
-                predictor.load(model, self._checked)
-                # A clone is loaded from these bytes, since the files may have changed by then.
-                self._model = replace(model, program_path=None, parameter_path=None)
+                    predictors.set_threads(options.threads)
+                predictors.load(prepared)
+                self._taken = prepared.inputs
                 device = cpu if kind == "cpu" else kind
                 self._options = replace(options, params=None, cl_path=None, device=device)
                 Backend.__init__(
                     self,
                     inputs=model.program.inputs,
-                    outputs=self._checked.outputs,
+                    outputs=prepared.outputs,
                     device=cpu,
-                    metadata=model.program.describe().metadata,
+                    metadata=prepared.metadata,
                     cast=options.cast,
                 )
             except BaseException:
-                predictor.destroy()
+                predictors.destroy()
                 raise
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
         """What the model takes with these options, which may fix a size that it leaves open."""
-        return self._checked.inputs
+        return self._taken
 
     @classmethod
     def recognizes(cls, source: Source) -> bool:
@@ -83,10 +85,11 @@ class PaddleMobileBackend(Backend):
 
     @classmethod
     def describe(cls, source: Source) -> ModelInfo:
-        return fluid_files.read_program(source).describe()
+        return describe(fluid_files.read_program(source))
 
-    def on_shapes(self, shapes: Sequence[Shape]) -> Sequence[Shape]:
-        return self._predictor.reshape(shapes)
+    def on_shapes(self, shapes: Sequence[Shape]) -> Sequence[Shape | None]:
+        self._predictor = self._predictors.for_shapes(shapes)
+        return self._predictor.output_shapes
 
     def on_infer(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
         return self._predictor.infer(inputs, out)  # type: ignore[arg-type]  # a CPU's are numpy's
@@ -97,12 +100,12 @@ class PaddleMobileBackend(Backend):
         if _kind_of(changes.get("device", "cpu")) == "opencl":
             changes = {"threads": None} | changes
         twin = self.blank_clone()
-        twin._open(self._model, replace(self._options, **changes))
+        model = self._predictors.require_model().model
+        twin._open(model, replace(self._options, **changes), self._library)
         return twin
 
     def on_close(self) -> None:
-        self._predictor.destroy()
-        del self._model
+        self._predictors.destroy()
 
 
 def _kind_of(device: object) -> str:

@@ -4,28 +4,11 @@ from __future__ import annotations
 
 import math
 
-from fdhw.paddle_mobile import windows
-from fdhw.paddle_mobile.rules import Rule, Step, differ
+from fdhw.paddle_mobile.allow_list import detection, windows
+from fdhw.paddle_mobile.allow_list.steps import Allowed, Step, differ
 from fdhw.shapes import Shape
 
-# Ignored by the library on every operator, as in ``Rule.ignores``.
-IGNORED: dict[str, tuple[object, ...] | None] = {
-    # Notes of Paddle's own, and hints to other libraries.
-    **dict.fromkeys(["op_role", "op_role_var", "op_namescope", "op_callstack", "op_device"]),
-    **dict.fromkeys(["use_cudnn", "use_mkldnn", "use_quantizer", "use_addto", "is_test", "name"]),
-    **dict.fromkeys(["exhaustive_search", "workspace_size_MB", "force_fp32_output"]),
-    **dict.fromkeys(["with_quant_attr", "out_threshold", "x_data_format", "y_data_format"]),
-    # The parameters of fusions that are switched off below.
-    **dict.fromkeys(["fuse_alpha", "fuse_beta", "fuse_brelu_threshold"]),
-    **dict.fromkeys(["fuse_relu", "fuse_brelu", "fuse_with_relu"], (False,)),
-    **dict.fromkeys(["fuse_residual_connection", "fuse_relu_before_depthwise_conv"], (False,)),
-    "fuse_activation": ("",),
-    # The scales of oneDNN's int8 kernels.
-    **dict.fromkeys(["Scale_in", "Scale_out", "Scale_in_eltwise", "Scale_x", "Scale_y"], (1,)),
-    **dict.fromkeys(["scale_x", "scale_y", "scale_out", "Scale_weights"], (1, (1,))),
-    "mkldnn_data_type": ("float32",),
-    **dict.fromkeys(["data_format", "data_layout"], ("NCHW", "AnyLayout")),
-}
+ELEMENTWISE = ("elementwise_add", "elementwise_sub", "elementwise_mul")
 
 
 def _unchanged(step: Step) -> Shape:
@@ -80,10 +63,25 @@ def _prelu(step: Step) -> Shape:
     return shape
 
 
+def _lrn(step: Step) -> Shape:
+    if step["n"] % 2 == 0 or not 0 < step["n"] < 2**15:
+        step.refuse_value("n", "needs an odd count of channels")
+    if not (step["k"] > 0 and step["alpha"] >= 0):
+        step.refuse("the library needs its k above 0, and its alpha not below")
+    if step["data_format"] not in ("NCHW", "AnyLayout"):
+        step.refuse_value("data_format", "ignores that")
+    return step.shape(rank=4)
+
+
+def broadcast_axis(axis: int, x: Shape, y: Shape) -> int:
+    """Return the axis of X at which Y starts."""
+    return len(x) - len(y) if axis == -1 else axis
+
+
 def _elementwise(step: Step) -> Shape:
     """The library repeats Y along the axes before and after it, and never stretches a size of 1."""
     x, y = step.shape("X"), step.shape("Y")
-    axis = len(x) - len(y) if step["axis"] == -1 else step["axis"]
+    axis = broadcast_axis(step["axis"], x, y)
     # Trailing ones are dropped by all but addition, and where nothing is left all of them misread.
     used = y
     while step.operator.type != "elementwise_add" and len(used) > 1 and used[-1] == 1:
@@ -136,9 +134,13 @@ def _concat(step: Step) -> Shape:
     for shape in shapes:
         if len(shape) != len(first) or differ(shape[:axis] + shape[axis + 1 :], before + after):
             step.refuse(f"shapes {shapes} cannot be joined along axis {axis}")
-    if len(step.declared("Out")) != len(first):  # the library shifts the axis by the difference
-        step.refuse(f"its result is declared with shape {step.declared('Out')}, of another rank")
     return (*before, sum(shape[axis] for shape in shapes), *after)
+
+
+def _check_declared_rank(step: Step) -> None:
+    """The library shifts an axis by the difference."""
+    if len(step.declared("Out")) != len(step.shape("Out")):
+        step.refuse(f"its result is declared with shape {step.declared('Out')}, of another rank")
 
 
 def _split(step: Step) -> list[Shape]:
@@ -157,7 +159,7 @@ def _split(step: Step) -> list[Shape]:
 
 def _slice(step: Step) -> Shape:
     shape = step.shape("Input", rank=4)
-    if step["axes"] != (1,) or len(step.declared("Out")) != 4:
+    if step["axes"] != (1,):
         step.refuse_value("axes", "slices only the channels of an image")
     (start,), (end,) = step.sizes("starts", 1, 0), step.sizes("ends", 1, 1)
     if start >= end or end > shape[1]:
@@ -166,16 +168,21 @@ def _slice(step: Step) -> Shape:
 
 
 def _reshape(step: Step) -> Shape:
-    shape, wanted = step.shape(), step["shape"]
     if step.get("inplace", False):
         step.refuse_value("inplace", "then reuses memory that the result still needs")
+    return reshaped(step, step.shape(), step["shape"])
+
+
+def reshaped(step: Step, shape: Shape, wanted: Shape) -> Shape:
+    """Apply Paddle's ``shape`` attribute, in which 0 copies a size and -1 takes the rest."""
+    problem = f"its shape={list(wanted)!r:.200} does not suit an X of {shape}"
     if not wanted or min(wanted) < -1 or wanted.count(-1) > 1 or 0 in wanted[len(shape) :]:
-        step.refuse_value("shape", f"cannot apply that to shape {shape}")
+        step.refuse(problem)
     # Copied sizes cancel out, so that an unknown batch does not hide the other sizes.
     count = math.prod(size for axis, size in enumerate(shape) if wanted[axis : axis + 1] != (0,))
     known = math.prod(size for size in wanted if size > 0)
     if count % known != 0 if -1 in wanted else count != known:
-        step.refuse_value("shape", f"cannot apply that to shape {shape}")
+        step.refuse(problem)
     return tuple(
         count // known if size == -1 else size or shape[axis] for axis, size in enumerate(wanted)
     )
@@ -203,18 +210,16 @@ def _norm(step: Step) -> Shape:
     return shape
 
 
-_ACTIVATION = Rule(_unchanged, in_place=True)
-_ELEMENTWISE = Rule(_elementwise, ("X", "Y"), reads={"axis": "i"})
-
-RULES: dict[str, Rule] = {
-    **windows.RULES,
-    **dict.fromkeys(["relu", "sigmoid", "tanh", "exp", "log"], _ACTIVATION),
-    **dict.fromkeys(["elementwise_add", "elementwise_sub", "elementwise_mul"], _ELEMENTWISE),
-    "relu6": Rule(_unchanged, reads={"threshold": "f"}, in_place=True),
-    "leaky_relu": Rule(_leaky_relu, reads={"alpha": "f"}, in_place=True),
-    "prelu": Rule(_prelu, ("X", "Alpha"), reads={"mode": "s"}),
-    "scale": Rule(_scale, reads={"scale": "f", "bias": "f"}, may_read={"bias_after_scale": "b"}),
-    "dropout": Rule(
+ALLOWED: dict[str, Allowed] = {
+    **windows.ALLOWED,
+    **detection.ALLOWED,
+    **dict.fromkeys(["relu", "sigmoid", "tanh", "exp", "log"], Allowed(_unchanged)),
+    **dict.fromkeys(ELEMENTWISE, Allowed(_elementwise, ("X", "Y"), reads={"axis": "i"})),
+    "relu6": Allowed(_unchanged, reads={"threshold": "f"}),
+    "leaky_relu": Allowed(_leaky_relu, reads={"alpha": "f"}),
+    "prelu": Allowed(_prelu, ("X", "Alpha"), reads={"mode": "s"}),
+    "scale": Allowed(_scale, reads={"scale": "f", "bias": "f"}, may_read={"bias_after_scale": "b"}),
+    "dropout": Allowed(
         _dropout,
         reads={"dropout_prob": "f"},
         ignores={
@@ -222,34 +227,44 @@ RULES: dict[str, Rule] = {
             **dict.fromkeys(["dropout_implementation", "seed", "fix_seed"]),
         },
     ),
-    "softmax": Rule(_softmax, may_read={"axis": "i"}),
-    "batch_norm": Rule(
+    "softmax": Allowed(_softmax, may_read={"axis": "i"}),
+    "batch_norm": Allowed(
         _batch_norm,
         ("X", "Scale", "Bias", "Mean", "Variance"),
-        "Y",
+        ("Y",),
         reads={"epsilon": "f", "momentum": "f"},
-        ignores={"use_global_stats": None, "trainable_statistics": (False,)},
+        ignores={"is_test": None, "use_global_stats": None, "trainable_statistics": (False,)},
     ),
-    "norm": Rule(_norm, scratch=("Norm",), reads={"axis": "i", "epsilon": "f"}),
-    "sum": Rule(_sum, several="X"),
-    "mul": Rule(_mul, ("X", "Y"), reads={"x_num_col_dims": "i", "y_num_col_dims": "i"}),
-    "concat": Rule(_concat, several="X", reads={"axis": "i"}),
-    "split": Rule(_split, several="Out", reads={"axis": "i", "num": "i", "sections": "ints"}),
-    "slice": Rule(
+    "norm": Allowed(_norm, scratch=("Norm",), reads={"axis": "i", "epsilon": "f"}),
+    "lrn": Allowed(
+        _lrn,
+        scratch=("MidOut",),
+        reads={"n": "i", "k": "f", "alpha": "f", "beta": "f", "data_format": "s"},
+    ),
+    "sum": Allowed(_sum, several="X"),
+    "mul": Allowed(_mul, ("X", "Y"), reads={"x_num_col_dims": "i", "y_num_col_dims": "i"}),
+    "concat": Allowed(
+        _concat, several="X", reads={"axis": "i"}, check_declared=_check_declared_rank
+    ),
+    "split": Allowed(_split, several="Out", reads={"axis": "i", "num": "i", "sections": "ints"}),
+    "slice": Allowed(
         _slice,
         ("Input",),
         reads={"axes": "ints", "starts": "ints", "ends": "ints"},
         ignores={"infer_flags": None, "decrease_axis": ((),)},
+        check_declared=_check_declared_rank,
     ),
-    "reshape": Rule(_reshape, empty=("Shape",), reads={"shape": "ints"}, may_read={"inplace": "b"}),
-    "reshape2": Rule(
+    "reshape": Allowed(
+        _reshape, empty=("Shape",), reads={"shape": "ints"}, may_read={"inplace": "b"}
+    ),
+    "reshape2": Allowed(
         _reshape,
         empty=("Shape",),
         scratch=("XShape",),
         reads={"shape": "ints"},
         may_read={"inplace": "b"},
     ),
-    **dict.fromkeys(["flatten", "flatten2"], Rule(_flatten, reads={"axis": "i"})),
-    "transpose": Rule(_transpose, reads={"axis": "ints"}),
-    "transpose2": Rule(_transpose, scratch=("XShape",), reads={"axis": "ints"}),
+    **dict.fromkeys(["flatten", "flatten2"], Allowed(_flatten, reads={"axis": "i"})),
+    "transpose": Allowed(_transpose, reads={"axis": "ints"}),
+    "transpose2": Allowed(_transpose, scratch=("XShape",), reads={"axis": "ints"}),
 }

@@ -12,26 +12,24 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import NoReturn
 
-from fdhw.paddle_mobile.operators import RULES
-from fdhw.paddle_mobile.rules import Step
-from fdhw.paddle_mobile.windows import CONVOLUTIONS
+from fdhw.paddle_mobile.allow_list.checks import results
+from fdhw.paddle_mobile.allow_list.steps import Step
+from fdhw.paddle_mobile.allow_list.windows import CONVOLUTIONS
 
 _FUSED = ("elementwise_add", "batch_norm", "relu")
 
 _Readers = dict[str, list[Step | None]]
 
 
-def check_fusions(steps: Sequence[Step]) -> None:
+def check_fusions(steps: Sequence[Step], outputs: Sequence[str]) -> None:
     """Refuse the chains that the library would fuse into something else."""
     readers: _Readers = defaultdict(list)
     for step in steps:
-        if _result(step) in step.operator.inputs.get("X", ()):
-            _refuse(step, "it works in place, which hides from the library what may be fused")
         for names in step.operator.inputs.values():
             for name in names:
                 readers[name].append(step)
-    for output in steps[0].program.outputs:
-        readers[output.name].append(None)
+    for output in outputs:
+        readers[output].append(None)
     for step in steps:
         chain = _chain(step, readers)
         if step.operator.type in CONVOLUTIONS:
@@ -41,7 +39,7 @@ def check_fusions(steps: Sequence[Step]) -> None:
 
 
 def _result(step: Step) -> str:
-    return step.operator.outputs[RULES[step.operator.type].output][0]
+    return results(step.operator)[0]
 
 
 def _chain(step: Step, readers: _Readers) -> list[Step]:
@@ -81,7 +79,7 @@ def _check_convolution(chain: Sequence[Step], readers: _Readers) -> None:
     if plain and following[:1] == ["elementwise_add"]:
         _check_bias(step, chain[1])
     for later in takewhile(lambda each: each.operator.type in _FUSED, chain[1:]):
-        declared = later.declared(RULES[later.operator.type].output)
+        declared = later.variables[_result(later)].shape or ()
         if len(declared) != 4 or declared[1] != step.declared("Output")[1]:
             _refuse(step, f"the library picks its kernel by the wrong declared shape {declared}")
     if following[:1] == ["batch_norm"]:
@@ -97,7 +95,7 @@ def _check_dense(step: Step, addition: Step, readers: _Readers) -> None:
     _check_own_weights(step, "Y", readers)
     # The weights are transposed at load if the batch is 1 then, and read so if it is 1 in the run.
     batch, loaded = step.shape("X")[0], abs(math.prod(step.declared("X")[:1]))
-    if step.lod_mode and (batch > 1 if loaded == 1 else batch == 1):
+    if step.target.lod_mode and (batch > 1 if loaded == 1 else batch == 1):
         step.refuse(
             f"with optimize=True, the library lays out its weights for batch {loaded}, and "
             f"misreads them at batch {batch}; load with optimize=False, or with lod_mode=False "

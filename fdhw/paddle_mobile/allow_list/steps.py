@@ -4,23 +4,40 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
-from fdhw.formats.fluid import Operator, Program
+import numpy as np
+
+from fdhw.formats.fluid import Operator, Variable
 from fdhw.shapes import Shape
 
+FLOAT32 = np.dtype(np.float32)
 MAX_RANK = 6  # transpose2 keeps its strides in an array of this length
 MAX_ELEMENTS = 2**29 - 1  # the library counts bytes in an int
+
+
+class Target(NamedTuple):
+    """The options that decide which kernels the library uses."""
+
+    optimize: bool = False
+    lod_mode: bool = True
+    opencl: bool = False
 
 
 class Refusal(Exception):
     """The library would not compute this correctly. The message names the cause."""
 
+    def __init__(self, reason: str, operator_type: str = "", place: str = "") -> None:
+        super().__init__(
+            f"the operator {operator_type}{place}: {reason}" if operator_type else reason
+        )
+        self.cause = operator_type, reason
+
 
 class _Unknown(int):
     """A size that is not known at load. Like NaN it spreads, and no comparison with it holds.
 
-    So a rule that says ``if wrong: refuse`` refuses at load only what is wrong for every input.
+    So a check that says ``if wrong: refuse`` refuses at load only what is wrong for every input.
     """
 
     def _spread(self, other: object) -> _Unknown:
@@ -36,6 +53,22 @@ class _Unknown(int):
 
 
 UNKNOWN: int = _Unknown(-1)
+ROWS: int = _Unknown(-1)  # a detector's count of boxes, which no input shape decides
+
+
+def is_known(size: int) -> bool:
+    return not isinstance(size, _Unknown)
+
+
+def with_unknowns(declared: Shape) -> Shape:
+    """Return a shape from a file, with ``UNKNOWN`` where it varies."""
+    return tuple(UNKNOWN if size < 0 else size for size in declared)
+
+
+def main_results(operator: Operator) -> tuple[str, ...]:
+    """Return what an operator of any type computes, going by Paddle's usual slots."""
+    slots = ("Out", "Output", "Y", *operator.outputs)
+    return next((names for slot in slots if (names := operator.outputs.get(slot))), ())
 
 
 def differ(first: Sequence[int], second: Sequence[int]) -> bool:
@@ -44,20 +77,25 @@ def differ(first: Sequence[int], second: Sequence[int]) -> bool:
 
 
 class Step:
-    """One operator, with the shapes of everything computed before it."""
+    """One operator, with the shapes of everything computed before it.
+
+    ``origin`` is the operator in the user's program that it was made from.
+    """
 
     def __init__(
         self,
-        program: Program,
+        variables: Mapping[str, Variable],
         operator: Operator,
         shapes: Mapping[str, Shape],
-        lod_mode: bool = True,
+        target: Target,
+        origin: Operator | None = None,
     ) -> None:
-        self.program = program
+        self.variables = variables
         self.operator = operator
-        self.lod_mode = lod_mode
+        self.origin = origin or operator
+        self.target = target
         self._shapes = shapes
-        # Faults that need no refusal. A rule notes them, and the predictor works around them.
+        # Faults that need no refusal. A check notes them, and the predictor works around them.
         self.uses_scratch = False  # one buffer that belongs to the process, not to the net
         self.keeps_nan = False  # it adds 0 times its buffer's old content to its result
 
@@ -68,7 +106,14 @@ class Step:
         return self[attribute] if attribute in self.operator.attributes else default
 
     def shapes(self, slot: str) -> list[Shape]:
-        return [self._shapes[name] for name in self.operator.inputs[slot]]
+        return list(
+            map(self.shape_of, self.operator.inputs.get(slot) or self.operator.outputs[slot])
+        )
+
+    def shape_of(self, name: str) -> Shape:
+        if name not in self._shapes:
+            self.refuse("it reads a tensor of sizes, but the library takes float32")
+        return self._shapes[name]
 
     def shape(self, slot: str = "X", *, rank: int | None = None) -> Shape:
         (shape,) = self.shapes(slot)
@@ -79,10 +124,10 @@ class Step:
     def declared(self, slot: str) -> Shape:
         """Return the shape that the file gives a slot, from which the library picks kernels."""
         names = self.operator.inputs.get(slot) or self.operator.outputs[slot]
-        return self.program.variables[names[0]].shape or ()
+        return self.variables[names[0]].shape or ()
 
     def is_parameter(self, slot: str) -> bool:
-        return self.program.variables[self.operator.inputs[slot][0]].persistable
+        return self.variables[self.operator.inputs[slot][0]].persistable
 
     def sizes(self, attribute: str, count: int, least: int) -> tuple[int, ...]:
         """Return an attribute that must hold ``count`` sizes, none below ``least``."""
@@ -97,20 +142,23 @@ class Step:
         self.refuse(f"it has {attribute}={shown!r:.200}, but the library {what_it_does}")
 
     def refuse(self, reason: str) -> NoReturn:
-        outputs = self.operator.outputs
-        result = outputs.get("Out") or outputs.get("Output") or outputs.get("Y")
-        place = f" that computes {result[0]!r}" if result else ""
-        raise Refusal(f"the operator {self.operator.type}{place}: {reason}")
+        raise self.refusal(reason)
+
+    def refusal(self, reason: str) -> Refusal:
+        place = "".join(f" that computes {name!r}" for name in main_results(self.origin)[:1])
+        if self.operator.type != self.origin.type:
+            place += f", rewritten to {self.operator.type}"
+        return Refusal(reason, self.origin.type, place)
 
 
 @dataclass(frozen=True)
-class Rule:
+class Allowed:
     """One allowed operator. A slot or an attribute that is not named here is refused."""
 
-    # Returns the shape of each variable in ``output``, or refuses.
+    # Returns the shape of each variable in ``outputs``, or refuses.
     infer: Callable[[Step], Shape | list[Shape]]
     inputs: tuple[str, ...] = ("X",)
-    output: str = "Out"
+    outputs: tuple[str, ...] = ("Out",)
     # The slot, if any, that may hold several variables.
     several: str = ""
     # Inputs that the library looks up, but that must be empty since it cannot be trusted with them.
@@ -122,4 +170,8 @@ class Rule:
     may_read: Mapping[str, str] = field(default_factory=dict)
     # Attributes that it ignores: the values for which that is right, or None for any value.
     ignores: Mapping[str, tuple[object, ...] | None] = field(default_factory=dict)
-    in_place: bool = False
+    # Refuses a declared shape that would mislead the library. It runs once the results are known.
+    check_declared: Callable[[Step], None] = lambda step: None
+
+    def mentions(self, attribute: str) -> bool:
+        return attribute in self.reads or attribute in self.may_read or attribute in self.ignores

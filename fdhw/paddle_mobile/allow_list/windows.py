@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 
-from fdhw.paddle_mobile.rules import MAX_ELEMENTS, Rule, Step
+from fdhw.paddle_mobile.allow_list.steps import MAX_ELEMENTS, Allowed, Step
 from fdhw.shapes import Shape
 
 CONVOLUTIONS = ("conv2d", "depthwise_conv2d")
@@ -39,14 +39,41 @@ def _convolution(step: Step) -> Shape:
     channels, filters = weights[1] * groups, weights[0]
     if shape[1] != channels or filters % groups:
         step.refuse(f"its Input {shape} does not suit its Filter {weights} with groups={groups}")
-    for slot, count in (("Input", channels), ("Output", filters)):
+    result = (shape[0], filters, *_convolved_size(step))
+    _check_kernel(step, shape, result)
+    return result
+
+
+def _check_declared(step: Step) -> None:
+    """The library picks a kernel at load, so with ``lod_mode`` it goes by the declared shapes."""
+    weights, result = step.shape("Filter"), step.shape("Output")
+    channels = weights[1] * step["groups"]
+    for slot, count in (("Input", channels), ("Output", weights[0])):
         if len(step.declared(slot)) != 4 or step.declared(slot)[1] != count:
             step.refuse(
                 f"its {slot} is declared as {step.declared(slot)}, without {count} channels"
             )
-    result = (shape[0], filters, *_convolved_size(step))
-    _check_kernel(step, shape, result)
-    return result
+    if step.target.opencl or (step["groups"], *step["strides"], *step["dilations"]) != (1,) * 5:
+        return
+    height, width = map(abs, step.declared("Output")[2:]) if step.target.lod_mode else result[2:]
+    if weights[2:] == (1, 1) and step["paddings"] == (0, 0) and channels > 1 and height * width > 1:
+        step.refuse("the library would pick its 1x1 kernel, which overruns a buffer")
+    if is_wide(weights) and height > 16 and width > 16 and result[0] > 1:
+        step.refuse(
+            f"at batch {result[0]}, the library's Winograd kernel writes every result over the "
+            "first; load with lod_mode=True"
+        )
+
+
+def is_wide(weights: Shape) -> bool:
+    """Tell whether a filter is one for the Winograd kernel, given a large image."""
+    return weights[2:] == (3, 3) and min(weights[:2]) >= 32
+
+
+def is_depthwise(weights: Shape, strides: tuple[int, ...], groups: int) -> bool:
+    """Tell whether the library has a depthwise kernel of its own for a convolution."""
+    special = ((3, 3, 1, 1), (3, 3, 2, 2), (5, 5, 1, 1))
+    return weights[:2] == (groups, 1) and (*weights[2:], *strides) in special
 
 
 def _convolved_size(step: Step) -> Shape:
@@ -63,23 +90,17 @@ def _convolved_size(step: Step) -> Shape:
 
 
 def _check_kernel(step: Step, shape: Shape, result: Shape) -> None:
-    """Follow the library's choice of a kernel, as ``kernel_workarounds`` leaves it."""
+    """Follow the library's choice among the kernels that ``_check_declared`` leaves it."""
     weights, strides, groups = step.shape("Filter"), step["strides"], step["groups"]
-    channels, dilated = weights[1] * groups, step["dilations"] != (1, 1)
+    dilated = step["dilations"] != (1, 1)
     is_3x3 = weights[2:] == (3, 3) and strides in ((1, 1), (2, 2))
-    if groups == channels == weights[0] and (is_3x3 or (weights[2:], strides) == ((5, 5), (1, 1))):
+    if is_depthwise(weights, strides, groups):
         if dilated:
             step.refuse_value("dilations", "ignores that in a depthwise convolution")
-        if _is_too_small(shape, weights[2], step["paddings"][0] > 1):
+        if is_too_small(shape, weights[2], step["paddings"][0] > 1):
             step.refuse(f"the library's depthwise kernel misreads the borders of an Input {shape}")
     elif is_3x3 and groups == 1 and not dilated:
         step.uses_scratch = True
-        large = min(weights[:2]) >= 32 and result[2] > 16 and result[3] > 16
-        if large and strides == (1, 1) and shape[0] > 1 and not step.lod_mode:
-            step.refuse(
-                f"with lod_mode=False and batch {shape[0]}, the library's Winograd kernel writes "
-                "every result over the first; load with lod_mode=True"
-            )
     else:
         if strides[0] <= 4 < strides[1] and not dilated:
             step.refuse_value("strides", "takes no second stride above 4")
@@ -87,7 +108,7 @@ def _check_kernel(step: Step, shape: Shape, result: Shape) -> None:
         _check_columns(step, math.prod((*weights[1:], *result[2:])))
 
 
-def _is_too_small(shape: Shape, window: int, misreads_one_row: bool) -> bool:
+def is_too_small(shape: Shape, window: int, misreads_one_row: bool) -> bool:
     """Tell whether the two borders of an image overlap, which the 3x3 and 5x5 kernels get wrong."""
     height, width = shape[2:]
     if window == 5:
@@ -134,8 +155,10 @@ def _pool(step: Step) -> Shape:
         window = step.sizes("ksize", 2, 1)
     if window in ((2, 2), (3, 3)) and strides[0] != strides[1]:
         step.refuse_value("strides", f"computes nothing for unequal ones in a window of {window}")
-    if window == (3, 3) and strides[0] <= 2 and _is_too_small(shape, 3, strides[0] == 1):
+    if window == (3, 3) and strides[0] <= 2 and is_too_small(shape, 3, strides[0] == 1):
         step.refuse(f"the library's 3x3 kernel misreads the borders of an X of {shape}")
+    if step["global_pooling"]:
+        return (*shape[:2], 1, 1)
     sizes = []
     for size, reach, padding, stride in zip(shape[2:], window, paddings, strides, strict=True):
         room = size + 2 * padding - reach
@@ -167,15 +190,15 @@ def _resize(step: Step) -> Shape:
     for attribute in ("out_h", "out_w"):
         if not 0 < step[attribute] < 2**15:
             step.refuse_value(attribute, "resizes only to a size that the file gives")
-    if step.get("scale", 0) > 0:
-        step.refuse_value("scale", "resizes only to out_h and out_w")
+    if "scale" in step.operator.attributes:
+        step.refuse_value("scale", "then takes one size for its shapes and another for its work")
     return (*shape[:2], step["out_h"], step["out_w"])
 
 
-def _resize_rule(method: str) -> Rule:
-    return Rule(
+def _allowed_resize(method: str) -> Allowed:
+    return Allowed(
         _resize,
-        empty=("OutSize",) if method == "bilinear" else (),
+        empty=("OutSize",),  # without the slot, nearest_interp follows a stray pointer
         reads={"out_h": "i", "out_w": "i"},
         may_read={"scale": "f"},
         ignores={
@@ -189,26 +212,27 @@ def _resize_rule(method: str) -> Rule:
 _WINDOW = {"strides": "ints", "paddings": "ints"}
 _FILTER = {**_WINDOW, "dilations": "ints", "groups": "i"}
 
-RULES: dict[str, Rule] = {
+ALLOWED: dict[str, Allowed] = {
     **dict.fromkeys(
         CONVOLUTIONS,
-        Rule(
+        Allowed(
             _convolution,
             ("Input", "Filter"),
-            "Output",
+            ("Output",),
             reads=_FILTER,
             may_read={"padding_algorithm": "s"},
+            check_declared=_check_declared,
         ),
     ),
-    "conv2d_transpose": Rule(
+    "conv2d_transpose": Allowed(
         _transposed_convolution,
         ("Input", "Filter"),
-        "Output",
+        ("Output",),
         reads=_FILTER,
         may_read={"padding_algorithm": "s", "output_size": "ints"},
         ignores={"output_padding": ((), (0, 0))},
     ),
-    "pool2d": Rule(
+    "pool2d": Allowed(
         _pool,
         reads={
             **_WINDOW,
@@ -220,7 +244,7 @@ RULES: dict[str, Rule] = {
         may_read={"padding_algorithm": "s", "exclusive": "b"},
         ignores={"adaptive": (False,)},
     ),
-    "pad2d": Rule(_pad, reads={"paddings": "ints", "pad_value": "f", "mode": "s"}),
-    "bilinear_interp": _resize_rule("bilinear"),
-    "nearest_interp": _resize_rule("nearest"),
+    "pad2d": Allowed(_pad, reads={"paddings": "ints", "pad_value": "f", "mode": "s"}),
+    "bilinear_interp": _allowed_resize("bilinear"),
+    "nearest_interp": _allowed_resize("nearest"),
 }

@@ -1,0 +1,1 @@
+"""What paddle-mobile computes as Paddle does. Nothing else reaches the library."""

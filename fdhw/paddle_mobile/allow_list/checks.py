@@ -1,0 +1,124 @@
+"""Hold one operator to the allow-list. The rewriting pass and the final check both do so."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from fdhw.formats.fluid import Operator
+from fdhw.paddle_mobile.allow_list import opencl
+from fdhw.paddle_mobile.allow_list.hints import is_hint
+from fdhw.paddle_mobile.allow_list.operators import ALLOWED
+from fdhw.paddle_mobile.allow_list.steps import (
+    FLOAT32,
+    MAX_ELEMENTS,
+    MAX_RANK,
+    ROWS,
+    Allowed,
+    Refusal,
+    Step,
+    main_results,
+)
+from fdhw.shapes import Shape
+
+
+def results(operator: Operator) -> list[str]:
+    """Return the names that an operator computes, without its notes to itself."""
+    if (allowed := ALLOWED.get(operator.type)) is None:
+        return list(main_results(operator))
+    return [name for slot in allowed.outputs for name in operator.outputs.get(slot, ())]
+
+
+def check_type(step: Step) -> None:
+    if step.operator.type not in ALLOWED:
+        step.refuse("the library lacks it, or is not known to compute it correctly")
+
+
+def check_operator(step: Step) -> None:
+    """Check all that does not depend on shapes."""
+    check_type(step)
+    allowed = ALLOWED[step.operator.type]
+    _check_slots(step, allowed)
+    check_attributes(step, allowed)
+    for slot, names in step.operator.inputs.items():
+        for name in names:
+            variable = step.variables.get(name)
+            if variable is None or variable.dtype != FLOAT32:
+                kind = "not a tensor" if variable is None else variable.dtype
+                step.refuse(f"its {slot} is {kind}, but the library takes float32")
+
+
+def result_shapes(step: Step) -> list[Shape]:
+    """Check an operator that passed ``check_operator`` at its input shapes."""
+    for slot, names in step.operator.inputs.items():
+        for shape in step.shapes(slot) if names else ():
+            if shape and shape[0] is ROWS:
+                step.refuse(f"the rows of its {slot} depend on the data, so only an output may be")
+            if problem := size_problem(shape):
+                step.refuse(f"its {slot} {problem}")
+    found = ALLOWED[step.operator.type].infer(step)
+    shapes = found if isinstance(found, list) else [found]
+    for shape in shapes:
+        if problem := size_problem(shape):
+            step.refuse(f"its result {problem}")
+    if step.target.opencl:
+        opencl.check(step, shapes)
+    return shapes
+
+
+def size_problem(shape: Shape) -> str | None:
+    """Say why the library cannot hold a tensor, if it cannot."""
+    if not 0 < len(shape) <= MAX_RANK or any(size < 1 for size in shape):
+        return f"has shape {shape}, not 1 to {MAX_RANK} sizes above 0"
+    if math.prod(shape) > MAX_ELEMENTS:
+        return f"of shape {shape} is over the limit of {MAX_ELEMENTS:,} values"
+    return None
+
+
+def hidden_nans(steps: Sequence[Step]) -> Iterator[Refusal]:
+    """A stray NaN is caught in the results, unless a comparison makes it a wrong number first."""
+    culprits: dict[str, str] = {}
+    for step in steps:
+        operator = step.operator
+        found = [culprits[n] for names in operator.inputs.values() for n in names if n in culprits]
+        is_max = operator.type == "pool2d" and step["pooling_type"] == "max"
+        if found and (is_max or operator.type == "multiclass_nms"):
+            yield step.refusal(
+                f"it would hide a NaN that the library's {found[0]} of one column, before it, can "
+                "pick up from old memory"
+            )
+        elif found or step.keeps_nan:
+            culprits.update(dict.fromkeys(results(operator), (*found, step.origin.type)[0]))
+
+
+def _check_slots(step: Step, allowed: Allowed) -> None:
+    inputs, outputs = step.operator.inputs, step.operator.outputs
+    for slots, wanted in ((inputs, allowed.inputs), (outputs, allowed.outputs + allowed.scratch)):
+        for slot in wanted:
+            count = len(slots.get(slot, ()))
+            if count == 0 or (count > 1 and slot != allowed.several):
+                step.refuse(f"its {slot} has {count} variables")
+    for slot in allowed.empty:
+        if slot not in inputs:
+            step.refuse(f"it lacks the slot {slot}, which the library needs")
+    for slot, names in inputs.items():
+        if names and slot not in allowed.inputs:
+            step.refuse(f"it has the input {slot}, which the library ignores or misreads")
+
+
+def check_attributes(step: Step, allowed: Allowed) -> None:
+    attributes = step.operator.attributes
+    for name in allowed.reads:
+        if name not in attributes:
+            step.refuse(f"it lacks the attribute {name}, which the library needs")
+    kinds = {**allowed.may_read, **allowed.reads}
+    for name, (kind, value) in attributes.items():
+        if kind is None or kind != kinds.get(name, kind):
+            step.refuse(f"its attribute {name} is of a type that the library misreads")
+        if name in kinds:
+            continue
+        harmless = allowed.ignores.get(name, ())
+        if harmless is None or value in harmless:
+            continue
+        if name in allowed.ignores or not is_hint(name, value):
+            step.refuse_value(name, "ignores that")

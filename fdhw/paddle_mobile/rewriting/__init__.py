@@ -1,0 +1,49 @@
+"""Rewrite a program, exactly, into operators that paddle-mobile computes correctly.
+
+To add a rule, write a function under ``@rule`` in one of the modules below. ``Node`` is all that
+it needs, and whatever it adds is rewritten and checked in turn.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from fdhw.formats.fluid import Program
+from fdhw.host import HostArray
+from fdhw.paddle_mobile.allow_list.steps import Target
+from fdhw.paddle_mobile.rewriting import (
+    arithmetic,
+    detection,
+    kernel_workarounds,
+    layers,
+    reshaping,
+    resizing,
+    windows,
+)
+from fdhw.paddle_mobile.rewriting.graph import Graph, Rewritten
+from fdhw.paddle_mobile.rewriting.node import Rule
+from fdhw.shapes import Shape
+
+# An operator meets its rules in this order, and the first that applies replaces it.
+RULES = tuple(
+    each
+    for module in (reshaping, arithmetic, layers, windows, resizing, detection, kernel_workarounds)
+    for each in vars(module).values()
+    if isinstance(each, Rule)
+)
+
+
+def rewrite(
+    program: Program,
+    values: Mapping[str, HostArray],
+    input_shapes: Sequence[Shape],
+    target: Target,
+    *,
+    hide_sizes: bool = False,
+) -> Rewritten:
+    """Rewrite for inputs whose sizes may be ``UNKNOWN``. ``values`` are the parameters'.
+
+    With ``hide_sizes`` the result declares no sizes but channels, so that the programs made for
+    two shapes are equal wherever the rules decided alike.
+    """
+    return Graph(RULES, program, values, input_shapes, target).rewrite(hide_sizes)

@@ -1,0 +1,255 @@
+"""The pass: one walk over a program, which puts each operator through its rules."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from fdhw.formats import fluid
+from fdhw.formats.fluid import Attribute, Operator, Parameter, Program, Variable
+from fdhw.host import HostArray
+from fdhw.paddle_mobile.allow_list import checks
+from fdhw.paddle_mobile.allow_list.hints import is_hint
+from fdhw.paddle_mobile.allow_list.operators import ALLOWED
+from fdhw.paddle_mobile.allow_list.steps import (
+    FLOAT32,
+    Refusal,
+    Step,
+    Target,
+    is_known,
+    with_unknowns,
+)
+from fdhw.paddle_mobile.rewriting.node import Node, Rule
+from fdhw.shapes import Shape
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    """What the pass made. There is no program if it met an obstacle, or waits for sizes."""
+
+    program: Program | None
+    waits_for_sizes: bool
+    origins: tuple[Operator, ...]  # for each operator but feed and fetch, the user's own
+    values: dict[str, HostArray]
+    output_shapes: list[Shape]
+    applied: Counter[str]  # how often each rule applied
+    obstacles: list[Refusal]
+
+
+class Graph:
+    """The program that is being written.
+
+    Each result gets a new name, so an operator that worked in place no longer does. The outputs
+    get the user's names back at the end.
+    """
+
+    def __init__(
+        self,
+        rules: Iterable[Rule],
+        source: Program,
+        values: Mapping[str, HostArray],
+        input_shapes: Sequence[Shape],
+        target: Target,
+    ) -> None:
+        self.target = target
+        self.variables: dict[str, Variable] = {}
+        self.shapes: dict[str, Shape] = {}
+        self.values: dict[str, HostArray] = {}
+        self.integers: dict[str, Shape] = {}  # tensors of sizes, which never reach the library
+        self.waits_for_sizes = False
+        self.hides_image_sizes = False
+        self.applied: Counter[str] = Counter()
+        self._rules: dict[str, list[Rule]] = {}
+        self._source = source
+        self._steps: list[Step] = []
+        self._obstacles: list[Refusal] = []
+        self._numbers = itertools.count()
+        for each in rules:
+            for kind in each.types:
+                self._rules.setdefault(kind, []).append(each)
+        for name, value in values.items():
+            self.add_parameter(value, name)
+        for info, shape in zip(source.inputs, input_shapes, strict=True):
+            self.add_value(shape, info.name)
+        # The value that each of the user's names has now: None if an obstacle hides its shape.
+        self._meanings: dict[str, str | None] = {name: name for name in self.shapes}
+
+    def rewrite(self, hide_sizes: bool) -> Rewritten:
+        for operator in _needed(self._source):
+            self._visit(operator)
+        outputs: dict[str, str] = {}
+        for info in self._source.outputs:
+            outputs[self._fetchable(info.name, outputs)] = info.name
+        self._obstacles += checks.hidden_nans(self._steps)
+        finished = not (self._obstacles or self.waits_for_sizes)
+        program = self._program(outputs, hide_sizes) if finished else None
+        return Rewritten(
+            program,
+            self.waits_for_sizes,
+            tuple(step.origin for step in self._steps),
+            {each.name: self.values[each.name] for each in program.parameters} if program else {},
+            [self.shapes[name] for name in outputs],
+            self.applied,
+            self._obstacles,
+        )
+
+    def emit(self, operator: Operator, origin: Operator) -> list[str]:
+        """Add an operator, or what its rules make of it. Return its results."""
+        for each in self._rules.get(operator.type, ()):
+            node = Node(self, operator, origin)
+            if (result := each.apply(node)) is not None:
+                node.check_all_read()
+                self.applied[each.apply.__name__] += 1
+                return [result]
+        step = Step(self.variables, self._completed(operator), self.shapes, self.target, origin)
+        checks.check_operator(step)
+        names = checks.results(step.operator)
+        for name, shape in zip(names, checks.result_shapes(step), strict=True):
+            self.add_value(shape, name)
+        self._steps.append(step)
+        return names
+
+    def add_value(self, shape: Shape, name: str = "") -> str:
+        name = name or self._new_name()
+        declared = tuple(size if is_known(size) else -1 for size in shape)
+        self.variables[name] = Variable(name, fluid.TENSOR, False, declared, FLOAT32, 0)
+        self.shapes[name] = shape
+        return name
+
+    def add_parameter(self, value: HostArray, name: str = "") -> str:
+        name = name or self._new_name()
+        self.variables[name] = Variable(name, fluid.TENSOR, True, value.shape, value.dtype, 0)
+        self.shapes[name], self.values[name] = value.shape, value
+        return name
+
+    def add_integers(self, sizes: Shape) -> str:
+        self.integers[name := self._new_name()] = sizes
+        return name
+
+    def _new_name(self) -> str:
+        while (name := f"fdhw.{next(self._numbers)}") in self._source.variables:
+            pass
+        return name
+
+    def _visit(self, operator: Operator) -> None:
+        """Rewrite one of the user's operators. Past an obstacle, go on with declared shapes."""
+        step, meanings = Step({}, operator, {}, self.target), self._meanings
+        names = checks.results(operator)
+        try:
+            if operator.type not in self._rules:
+                checks.check_type(step)
+            inputs = {}
+            for slot, given in operator.inputs.items():
+                for name in given:
+                    if name not in meanings:
+                        step.refuse(f"it reads {name!r}, which nothing has computed")
+                inputs[slot] = tuple(meanings[name] or "" for name in given)
+            if any(name in self.values for name in names):
+                step.refuse("it overwrites a parameter")
+            if all(map(all, inputs.values())):
+                results = self.emit(replace(operator, inputs=inputs), operator)
+                if len(results) != len(names):
+                    step.refuse(f"it has {len(names)} results, not {len(results)}")
+                meanings.update(zip(names, results, strict=True))
+                return
+        except Refusal as refusal:
+            self._obstacles.append(refusal)
+        for name in itertools.chain(*operator.outputs.values()):
+            if name not in self.values:
+                meanings[name] = self._as_declared(name)
+
+    def _as_declared(self, name: str) -> str | None:
+        variable = self._source.variables.get(name)
+        if variable is None or variable.dtype != FLOAT32 or not variable.shape:
+            return None
+        return self.add_value(with_unknowns(variable.shape)) if all(variable.shape) else None
+
+    def _completed(self, operator: Operator) -> Operator:
+        """Give an operator new results and the slots that the library looks up, and no hints."""
+        if (allowed := ALLOWED.get(operator.type)) is None:
+            return operator
+        outputs = {
+            slot: tuple(self._new_name() for _ in operator.outputs.get(slot, [slot]))
+            for slot in allowed.outputs
+        }
+        outputs |= {slot: (self.add_value(()),) for slot in allowed.scratch}
+        attributes = {
+            name: each
+            for name, each in operator.attributes.items()
+            if allowed.mentions(name) or not is_hint(name, each.value)
+        }
+        inputs = dict.fromkeys(allowed.empty, ()) | operator.inputs
+        return Operator(operator.type, inputs, outputs, attributes)
+
+    def _fetchable(self, name: str, taken: Mapping[str, str]) -> str:
+        """Return a computed value that is the output ``name``, and no other."""
+        origin = Operator("fetch", {}, {"Out": (name,)}, {})
+        try:
+            if name not in self._meanings:
+                raise Refusal(f"nothing computes the output {name!r}")
+            if (value := self._meanings[name]) is not None:
+                given = value in self.values or value in self._source.variables
+                if not (given or value in taken or value in self.integers):
+                    return value
+                node = Node(self, origin, origin)
+                return node.add("scale", value, scale=1.0, bias=0.0)
+        except Refusal as refusal:
+            self._obstacles.append(refusal)
+        return self.add_value(())
+
+    def _program(self, outputs: Mapping[str, str], hide_sizes: bool) -> Program:
+        def renamed(slots: Mapping[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]]:
+            return {slot: tuple(outputs.get(n, n) for n in names) for slot, names in slots.items()}
+
+        variables = {
+            name: Variable(name, kind, True, None, None, 0) for name, kind in fluid.LISTS.items()
+        }
+        feeds = [info.name for info in self._source.inputs]
+        operators = [_end("feed", "feed", name, place) for place, name in enumerate(feeds)]
+        used = dict.fromkeys(feeds)
+        for step in self._steps:
+            each = step.operator
+            operators.append(
+                replace(each, inputs=renamed(each.inputs), outputs=renamed(each.outputs))
+            )
+            used.update(
+                dict.fromkeys(itertools.chain(*each.inputs.values(), *each.outputs.values()))
+            )
+        operators += [_end("fetch", name, "fetch", at) for at, name in enumerate(outputs.values())]
+        for name in used:
+            variable = replace(self.variables[name], name=outputs.get(name, name))
+            shape = self.variables[name].shape or ()
+            if not variable.persistable and hide_sizes:
+                shape = (-1, shape[1], -1, -1) if len(shape) == 4 else (-1,) * len(shape)
+            elif not variable.persistable and self.hides_image_sizes and len(shape) == 4:
+                shape = (*shape[:2], -1, -1)
+            variables[variable.name] = replace(variable, shape=shape)
+        return Program(
+            variables,
+            tuple(operators),
+            tuple(variables[name].info for name in feeds),
+            tuple(variables[name].info for name in outputs.values()),
+            tuple(
+                Parameter(name, self.shapes[name], FLOAT32)
+                for name in sorted(used.keys() & self.values.keys())
+            ),
+            1,
+            self._source.version,
+        )
+
+
+def _needed(program: Program) -> list[Operator]:
+    """Return the operators that the outputs depend on, in their order."""
+    wanted, found = {info.name for info in program.outputs}, []
+    for operator in reversed(program.operators):
+        written = itertools.chain(*operator.outputs.values())
+        if operator.type not in fluid.LISTS and not wanted.isdisjoint(written):
+            wanted.update(*operator.inputs.values())
+            found.append(operator)
+    return found[::-1]
+
+
+def _end(kind: str, source: str, target: str, column: int) -> Operator:
+    return Operator(kind, {"X": (source,)}, {"Out": (target,)}, {"col": Attribute("i", column)})

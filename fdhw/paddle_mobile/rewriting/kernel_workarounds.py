@@ -1,0 +1,125 @@
+"""Rules that keep operators which the library has away from its faulty kernels."""
+
+from __future__ import annotations
+
+import math
+
+from fdhw.paddle_mobile.allow_list import windows
+from fdhw.paddle_mobile.allow_list.operators import broadcast_axis
+from fdhw.paddle_mobile.allow_list.steps import is_known
+from fdhw.paddle_mobile.allow_list.windows import CONVOLUTIONS
+from fdhw.paddle_mobile.rewriting.node import Node, rule
+from fdhw.paddle_mobile.rewriting.reshaping import RESHAPES
+
+
+@rule(*RESHAPES)
+def reshape_out_of_place(node: Node) -> str | None:
+    """In place, the result shares memory that the library then gives to a later layer."""
+    return node.again(inplace=False) if node.get("inplace", False) else None
+
+
+@rule("elementwise_add")
+def bias_as_batch_norm(node: Node) -> str | None:
+    """The addition misplaces a sum where an image's pixels leave 3 when divided by 4."""
+    x, bias = node.shape("X"), node.parameter("Y")
+    if len(x) != 4 or bias is None or bias.ndim != 1 or node.get("axis", -1) != 1:
+        return None
+    if is_known(pixels := x[2] * x[3]) and pixels % 4 != 3:
+        return None
+    if node.target.optimize or node.target.opencl:  # the next rule serves, for a faulty size
+        return None
+    zeros, ones = node.filled(0, bias.size), node.filled(1, bias.size)
+    inputs = (node.input("X"), ones, node.input("Y"), zeros, ones)
+    return node.add("batch_norm", *inputs, epsilon=0.0, momentum=0.0)
+
+
+@rule("elementwise_add")
+def add_by_subtracting(node: Node) -> str | None:
+    """The same fault, where Y is no bias."""
+    x, y = node.shape("X"), node.shape("Y")
+    axis = broadcast_axis(node.get("axis", -1), x, y)
+    if axis >= 0 and math.prod(x[axis + len(y) :]) % 4 == 3:
+        return node.again({"Y": node.scale(node.input("Y"), -1)}, "elementwise_sub")
+    return None
+
+
+@rule("elementwise_add")
+def state_axis_for_opencl(node: Node) -> str | None:
+    """OpenCL picks the kernel for a bias by its axis, and finds none for -1."""
+    if node.target.opencl and node.get("axis", -1) == -1 and len(node.shape("Y")) == 1:
+        return node.again(axis=len(node.shape("X")) - 1)
+    return None
+
+
+@rule("prelu")
+def prelu_as_two_relus(node: Node) -> str | None:
+    """Above batch 1 the kernel reads past its slopes."""
+    x, shape, mode = node.input(), node.shape(), node.get("mode", "all")
+    if len(shape) < 2 or shape[0] == 1 or mode not in ("channel", "element"):
+        return None
+    slopes = node.reshape(node.input("Alpha"), shape[1:2] if mode == "channel" else shape[1:])
+    below = node.add("elementwise_mul", node.add("relu", node.scale(x, -1)), slopes, axis=1)
+    return node.add("elementwise_sub", node.add("relu", x), below, axis=-1)
+
+
+@rule(*CONVOLUTIONS)
+def wait_for_channels(node: Node) -> str | None:
+    """The library picks a kernel at load, by the channels that the program declares."""
+    shape, weights = node.shape("Input", rank=4), node.shape("Filter", rank=4)
+    if is_known(shape[1]):
+        return None
+    channels = weights[1] * max(node.get("groups", 1), 1)
+    return node.again({"Input": node.postpone((shape[0], channels, *shape[2:]))})
+
+
+@rule(*CONVOLUTIONS)
+def one_pixel_as_mul(node: Node) -> str | None:
+    """A product of one column adds 0 times old memory, which may hold NaN. One of a row is safe."""
+    shape, weights = node.shape("Input"), node.parameter("Filter")
+    if weights is None or (*shape[2:], *weights.shape[2:]) != (1, 1, 1, 1):
+        return None
+    if node.target.opencl or node.get("groups", 1) != 1 or node.get("paddings", ()) != (0, 0):
+        return None
+    if node.get("padding_algorithm", "EXPLICIT") not in ("EXPLICIT", "VALID"):
+        return None
+    node.ignore("strides", "dilations")
+    return node.reshape(node.matmul(node.input("Input"), weights[:, :, 0, 0].T, 1), (1, 1), keep=2)
+
+
+@rule(*CONVOLUTIONS)
+def pad_small_depthwise(node: Node) -> str | None:
+    """The 3x3 and 5x5 kernels misread an image so small that its borders overlap."""
+    shape, weights = node.shape("Input"), node.shape("Filter")
+    rows, columns = node.sizes("paddings", 2, 0)
+    special = windows.is_depthwise(weights, node.get("strides", ()), node.get("groups", 1))
+    if special and (rows or columns) and windows.is_too_small(shape, weights[2], rows > 1):
+        padded = node.pad(node.input("Input"), rows, rows, columns, columns)
+        return node.again({"Input": padded}, paddings=(0, 0))
+    return None
+
+
+@rule(*CONVOLUTIONS)
+def avoid_pointwise_kernel(node: Node) -> str | None:
+    """It overruns its scratch buffer and, built with GCC, adds a bias that was never written."""
+    if node.target.opencl or node.shape("Filter")[2:] != (1, 1):
+        return None
+    if node.target.lod_mode:
+        return _hide_image_sizes(node)
+    # A dilation means nothing to a window of one pixel, but rules that kernel out.
+    return node.again(dilations=(2, 2)) if node.get("dilations", ()) == (1, 1) else None
+
+
+@rule(*CONVOLUTIONS)
+def avoid_winograd_kernel(node: Node) -> str | None:
+    """It writes the results of a whole batch over the first."""
+    if node.target.lod_mode and not node.target.opencl and windows.is_wide(node.shape("Filter")):
+        return _hide_image_sizes(node)
+    return None
+
+
+def _hide_image_sizes(node: Node) -> str | None:
+    """Both kernels are picked only for images that are declared large enough."""
+    if node.graph.hides_image_sizes:
+        return None
+    node.graph.hides_image_sizes = True
+    return node.again()

@@ -1,0 +1,116 @@
+"""Rules for resizing. The library's own aligns the corners, and needs the size in the file."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from fdhw.host import HostArray
+from fdhw.paddle_mobile.allow_list.steps import UNKNOWN, is_known
+from fdhw.paddle_mobile.rewriting.node import Node, rule
+
+_NEAREST = ("nearest_interp", "nearest_interp_v2")
+_BILINEAR = ("bilinear_interp", "bilinear_interp_v2")
+_MAX_MATRIX = 2**24
+
+
+class _Resize:
+    """What either version of either operator asks for."""
+
+    def __init__(self, node: Node) -> None:
+        self.shape = node.shape(rank=4)
+        self.method = node.type.partition("_")[0]
+        self.corners = node.get("align_corners", True)
+        self.centres = node.get("align_mode", 1) == 0
+        node.ignore("out_d")
+        if node.get("interp_method", self.method) != self.method:
+            node.refuse_value("interp_method", f"has only {self.method} in this operator")
+        newer = node.type.endswith("_v2")
+        scales = node.floats("scale") if newer else (node.get("scale", 0.0),) * 2
+        stated = (node.get("out_h", -1), node.get("out_w", -1))
+        computed = node.integers("SizeTensor") or node.integers("OutSize")
+        self.factors = scales if len(scales) == 2 and all(0 < s < 2**15 for s in scales) else ()
+        if computed and self.factors:
+            node.refuse("it has both a scale and a size")
+        scaled = tuple(
+            int(np.float32(size) * np.float32(factor)) if is_known(size) else UNKNOWN
+            for size, factor in zip(self.shape[2:], self.factors, strict=False)
+        )
+        self.size = computed or scaled or stated
+        if len(self.size) != 2 or any(size < 1 or size >= 2**15 for size in self.size):
+            node.refuse(f"it resizes to {self.size}, not to 2 sizes from 1 to {2**15 - 1}")
+        # The distance between two pixels of the result, which only version 2 takes from the scale.
+        self._steps = [1 / np.float32(factor) for factor in self.factors] if newer else []
+
+    @property
+    def result(self) -> tuple[int, ...]:
+        return (*self.shape[:2], *self.size)
+
+    def weights(self, axis: int) -> HostArray:
+        """Return the share of each old pixel in each new one, with Paddle's float32 rounding."""
+        old, new = self.shape[2 + axis], self.size[axis]
+        step = self._steps[axis] if self._steps else np.float32(old) / np.float32(new)
+        step *= np.float32(new > 1)
+        places = np.arange(new, dtype=np.float32)
+        if self.method == "nearest":
+            sources = np.floor(step * places)
+        elif self.centres:
+            sources = np.maximum(step * (places.astype(float) + 0.5) - 0.5, 0).astype(np.float32)
+        else:
+            sources = step * places
+        distances = np.minimum(sources, old - 1) - np.arange(old, dtype=np.float32)[:, None]
+        return np.asarray(np.maximum(1 - abs(distances), 0))
+
+
+def mix_pixels(node: Node, size: Sequence[int], weights: Callable[[int], HostArray]) -> str:
+    """Bring an image to ``size``, by a matrix for its rows (axis 0) and one for its columns."""
+    x, image = node.input(), node.shape()[2:]
+    if any(old * new > _MAX_MATRIX for old, new in zip(image, size, strict=True)):
+        node.refuse(f"going from {image} to {tuple(size)} needs a matrix of over {_MAX_MATRIX:,}")
+    for axis in (1, 0):
+        x = node.add("transpose2", node.matmul(x, weights(axis), 3), axis=(0, 1, 3, 2))
+    return x
+
+
+@rule(*_NEAREST, *_BILINEAR)
+def state_size_of_aligned_resize(node: Node) -> str | None:
+    resize = _Resize(node)
+    computed = node.inputs("OutSize") or node.inputs("SizeTensor")
+    plain = not computed and "scale" not in node.operator.attributes
+    if not resize.corners or (plain and node.type == f"{resize.method}_interp"):
+        return None
+    if not all(map(is_known, resize.size)):
+        return node.postpone(resize.result)
+    height, width = resize.size
+    return node.add(f"{resize.method}_interp", node.input(), out_h=height, out_w=width)
+
+
+@rule(*_NEAREST)
+def double_by_transposed_convolution(node: Node) -> str | None:
+    resize = _Resize(node)
+    channels, *image = resize.shape[1:]
+    if resize.corners or not is_known(channels):
+        return None
+    for times in range(1, 6):
+        fits = all(new == old * 2**times for old, new in zip(image, resize.size, strict=True))
+        if resize.factors == (2**times,) * 2 or (fits and not resize.factors):
+            double = partial(node.add, "conv2d_transpose", paddings=(0, 0), dilations=(1, 1))
+            x, ones = node.input(), node.filled(1, channels, 1, 2, 2)
+            for _ in range(times):
+                x = double(x, ones, strides=(2, 2), groups=channels)
+            return x
+    return None
+
+
+@rule(*_NEAREST, *_BILINEAR)
+def resize_by_matrices(node: Node) -> str | None:
+    resize = _Resize(node)
+    if resize.corners:
+        return None
+    if not all(map(is_known, (*resize.shape[2:], *resize.size))):
+        return node.postpone(resize.result)
+    if resize.size == resize.shape[2:]:
+        return node.input()
+    return mix_pixels(node, resize.size, resize.weights)
