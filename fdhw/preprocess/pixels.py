@@ -78,8 +78,7 @@ def _fitted(frame: Frame, placement: Placement, order: str) -> HostArray:
     pixels = pixels[source.rows, source.columns]
     if order == "gray" and format != "gray":
         pixels, format = _recoloured(pixels, f"{format.upper()}2GRAY"), "gray"
-    if pixels.shape[:2] != (target.height, target.width):
-        pixels = _resized(pixels, target.height, target.width)
+    pixels = _resized(pixels, target.height, target.width)
     if format == "gray":
         return np.broadcast_to(pixels[:, :, None], (*pixels.shape, 1 if order == "gray" else 3))
     return pixels if format == order else pixels[:, :, ::-1]
@@ -89,12 +88,12 @@ def _resized(pixels: HostArray, height: int, width: int) -> HostArray:
     """Resize bilinearly.
 
     Shrinking by an odd, whole factor, as from 1080p to 640, puts each sample on a pixel's centre.
-    The nearest pixel is then the same result, in half the time.
+    OpenCV's result is then those very pixels, and a view has them for nothing.
     """
-    cv2 = opencv()
-    on_centres = pixels.shape[0] / height % 2 == pixels.shape[1] / width % 2 == 1
-    method = cv2.INTER_NEAREST_EXACT if on_centres else cv2.INTER_LINEAR
-    result: HostArray = cv2.resize(_packed(pixels), (width, height), interpolation=method)
+    (down, spare_rows), (across, spare_columns) = map(divmod, pixels.shape, (height, width))
+    if down % 2 and across % 2 and not (spare_rows or spare_columns):
+        return pixels[down // 2 :: down, across // 2 :: across]
+    result: HostArray = opencv().resize(_packed(pixels), (width, height))
     return result
 
 
