@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from fdhw import dtypes
 from fdhw.arrays import DeviceArray, Memory
 from fdhw.cpu import CpuArray
@@ -13,6 +11,7 @@ from fdhw.cuda import dlpack
 from fdhw.cuda.handles import checked_handle
 from fdhw.cuda.runtime import LEGACY_STREAM, refuse_in_capture, unattended
 from fdhw.errors import InputError
+from fdhw.host import HostArray
 
 if TYPE_CHECKING:
     from fdhw.cuda.device import Device
@@ -40,11 +39,15 @@ class CudaArray(DeviceArray):
 
     __slots__ = ("_export",)
 
-    _device: Device
     memory: CudaMemory
 
+    if TYPE_CHECKING:
+
+        @property
+        def device(self) -> Device: ...
+
     def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.CUDA, self._device.index
+        return dlpack.CUDA, self.device.index
 
     def __dlpack__(
         self,
@@ -57,45 +60,45 @@ class CudaArray(DeviceArray):
         """Return a capsule, and make ``stream`` wait for the work that is pending on this."""
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             if tuple(dl_device) != (dlpack.CPU, 0) or copy is False:
-                raise BufferError(f"an array on {self._device} cannot be shared with {dl_device}")
+                raise BufferError(f"an array on {self.device} cannot be shared with {dl_device}")
             options: Any = {} if max_version is None else {"max_version": max_version}
             return self.numpy().__dlpack__(**options)
         if stream is None:
             stream = LEGACY_STREAM
         elif stream != _NO_ORDERING:
             stream = checked_handle(stream) or LEGACY_STREAM
-        array: Any = self._device.upload(self) if copy else self
+        array = self.device.upload(self) if copy else self
         export, memory = _Export(array.memory), array.memory
         versioned = max_version is not None and max_version[0] >= 1
         if memory.read_only and not versioned:
             raise BufferError("a read-only array needs DLPack 1.0 or later")
         array._share(stream)
         ptr = array.ptr if array.nbytes else 0
-        described = dlpack.Foreign(ptr, self._shape, None, self._dtype, memory.read_only, export)
-        return dlpack.export(described, self._device.index, versioned=versioned, copied=bool(copy))
+        described = dlpack.Foreign(ptr, self.shape, None, self.dtype, memory.read_only, export)
+        return dlpack.export(described, self.device.index, versioned=versioned, copied=bool(copy))
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         """Version 3 of the interface. The memory then lives for as long as this object does."""
-        if dtypes.is_extended(self._dtype):
-            raise AttributeError(f"__cuda_array_interface__ cannot name {self._dtype}; use DLPack")
+        if dtypes.is_extended(self.dtype):
+            raise AttributeError(f"__cuda_array_interface__ cannot name {self.dtype}; use DLPack")
         self._export = _Export(self.memory)
         # The device's stream precedes the default one, for consumers that ignore this entry.
-        stream = self._device.home.handle
+        stream = self.device.home.handle
         self._share(stream)
-        self.memory.usage.shared_with = self._device._default_queue()
+        self.memory.usage.shared_with = self.device._default_queue()
         return {
             "version": 3,
-            "shape": self._shape,
-            "typestr": self._dtype.str,
+            "shape": self.shape,
+            "typestr": self.dtype.str,
             "strides": None,
-            "data": (self.ptr if self._nbytes else 0, self.memory.read_only),
+            "data": (self.ptr if self.nbytes else 0, self.memory.read_only),
             "stream": stream,
         }
 
     def _share(self, stream: int) -> None:
         """Order a consumer's stream after our work, and our later work after the consumer's."""
-        device, usage = self._device, self.memory.usage
+        device, usage = self.device, self.memory.usage
         if stream != _NO_ORDERING and (busy := usage.busy_queues()):
             refuse_in_capture("export an array that is in use")
             with device.gpu.current():
@@ -110,7 +113,7 @@ class CudaArray(DeviceArray):
 class PinnedMemory(Memory):
     """Pinned host bytes that a numpy array keeps alive."""
 
-    def __init__(self, device: Device, data: np.ndarray[Any, Any]) -> None:
+    def __init__(self, device: Device, data: HostArray) -> None:
         super().__init__(device, data.ctypes.data, data.nbytes, data)
 
 
@@ -123,7 +126,7 @@ class PinnedArray(CpuArray):
         source.numpy(out=self.host_view())
 
 
-def check_writable(array: Any, what: str) -> None:
+def check_writable(array: DeviceArray, what: str) -> None:
     """Refuse to overwrite what its producer lent for reading only."""
     if getattr(array.memory, "read_only", False):
         raise InputError(f"{what} is read-only")

@@ -19,6 +19,7 @@ from fdhw.cuda.queues import new_event
 from fdhw.cuda.runtime import LEGACY_STREAM, Runtime, refuse_in_capture
 from fdhw.dtypes import as_dtype
 from fdhw.errors import Error, InputError
+from fdhw.interrupts import pass_on
 from fdhw.options import integer
 from fdhw.shapes import as_shape
 
@@ -72,7 +73,7 @@ def borrow(device: Device, value: Any, what: str, *, write: bool, copy: bool) ->
 
 
 @contextmanager
-def _reading(value: Any, what: str) -> Iterator[None]:
+def _reading(value: object, what: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
@@ -80,15 +81,16 @@ def _reading(value: Any, what: str) -> Iterator[None]:
     except (Error, MemoryError):
         raise
     except Exception as error:  # raised by another library's export, so of any type
+        pass_on(error)
         kind = type(value).__name__
         raise InputError(f"{what}: a {kind} could not be borrowed: {error!r}") from error
 
 
-def _has_dlpack(value: Any) -> bool:
+def _has_dlpack(value: object) -> bool:
     return hasattr(value, "__dlpack_device__") and hasattr(value, "__dlpack__")
 
 
-def _plain(value: Any, copy: bool) -> Any:
+def _plain(value: object, copy: bool) -> object:
     """Drop from a torch tensor what DLPack refuses or silently loses."""
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(value, torch.Tensor):

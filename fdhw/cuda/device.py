@@ -130,7 +130,7 @@ class Device(core.Device):
         """Allocate an array and leave it uninitialised."""
         return self._empty(as_shape(shape), as_dtype(dtype), self._current_queue())
 
-    def upload(self, array: Any) -> CudaArray:
+    def upload(self, array: object) -> CudaArray:
         """Return a copy of ``array`` on this device. The original may be reused at once."""
         queue = self._choice.queue or self.home
         if type(array) is not np.ndarray or not array.size or array.ndim > MAX_RANK or queue.graph:
@@ -238,7 +238,7 @@ class Device(core.Device):
                     self._queues.append(Queue(self.gpu, LEGACY_STREAM))
         return self._queues[1]
 
-    def _checked_stream(self, stream: Any) -> Stream:
+    def _checked_stream(self, stream: object) -> Stream:
         if stream is None:
             return Stream(self, self._current_queue())
         if not isinstance(stream, Stream):
@@ -246,13 +246,13 @@ class Device(core.Device):
         stream._check_on(self)
         return stream
 
-    def _empty(self, shape: Shape, dtype: np.dtype[Any], queue: Queue) -> CudaArray:
+    def _empty(self, shape: Shape, dtype: np.dtype[np.generic], queue: Queue) -> CudaArray:
         nbytes = self.checked_size(shape, dtype)
         with self.held():
             memory = OwnMemory(self, self._allocator.take(nbytes, queue), nbytes)
             return CudaArray(self, memory, shape, dtype)
 
-    def _pinned(self, size: int, dtype: np.dtype[Any]) -> DeviceArray:
+    def _pinned(self, size: int, dtype: np.dtype[np.generic]) -> DeviceArray:
         data = self.pinned(size, dtype).view(np.uint8)
         return PinnedArray(self, PinnedMemory(self, data), (size,), dtype)
 
@@ -285,19 +285,19 @@ class Device(core.Device):
         memory.usage.shared_with = self._default_queue()
         return memory
 
-    def on_import(self, value: Any, what: str, *, writable: bool) -> DeviceArray | None:
+    def on_import(self, value: object, what: str, *, writable: bool) -> DeviceArray | None:
         with self.held():
             return borrowing.borrow(self, value, what, write=writable, copy=not writable)
 
     def adopt_device_array(
-        self, value: Any, what: str, *, writable: bool
+        self, value: object, what: str, *, writable: bool
     ) -> HostArray | DeviceArray | None:
         array = super().adopt_device_array(value, what, writable=writable)
         if writable and isinstance(array, DeviceArray):
             check_writable(array, what)
         return array
 
-    def new_host_array(self, shape: Shape, dtype: np.dtype[Any]) -> HostArray:
+    def new_host_array(self, shape: Shape, dtype: np.dtype[np.generic]) -> HostArray:
         nbytes = math.prod(shape) * dtype.itemsize
         if nbytes < PINNED_RESULTS_FROM:
             return np.empty(shape, dtype)

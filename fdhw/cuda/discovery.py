@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from typing import Any
 
 from fdhw import libraries
 from fdhw.cuda import borrowing, runtime
@@ -29,7 +28,7 @@ def devices(*, library: str | os.PathLike[str] | None = None) -> list[DeviceInfo
     return [DeviceInfo("cuda", index, *cudart.properties(index)[:2]) for index in range(count)]
 
 
-def asarray(array: Any, *, device: Device | None = None) -> CudaArray:
+def asarray(array: object, *, device: Device | None = None) -> CudaArray:
     """Borrow another library's GPU array, with no copy. It is kept alive while it is in use.
 
     Without ``device``, one is opened that lasts as long as the arrays on it.
@@ -38,7 +37,7 @@ def asarray(array: Any, *, device: Device | None = None) -> CudaArray:
     if not isinstance(device, Device | None):
         raise InputError(f"device must be an fdhw.cuda.Device, not {device!r}")
     if isinstance(array, CudaArray):
-        (device or array._device).adopt_device_array(array, what, writable=False)
+        (device or array.device).adopt_device_array(array, what, writable=False)
         return array
     if device is None:
         cudart = runtime.load()
@@ -53,7 +52,7 @@ def asarray(array: Any, *, device: Device | None = None) -> CudaArray:
             f"this {type(array).__name__} offers neither DLPack nor __cuda_array_interface__ on a "
             "GPU, so it cannot be borrowed; Device.upload copies a host array"
         )
-    borrowed.memory.usage.shared_with = borrowed._device._default_queue()
+    borrowed.memory.usage.shared_with = borrowed.device._default_queue()
     return borrowed
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from fdhw.cuda.memory import CudaMemory
-from fdhw.cuda.queues import Queue, Usage
+from fdhw.cuda.queues import Queue, Usage, Used
 from fdhw.cuda.runtime import LEGACY_STREAM, this_thread, unattended
 from fdhw.errors import InputError
 from fdhw.resources import Resource
@@ -79,7 +79,8 @@ class Graph(Resource):
         for memory, write in self._touched.items():
             queue.after(memory, write)
 
-    def _touch(self, memory: CudaMemory, write: bool) -> None:
+    def _touch(self, used: Used, write: bool) -> None:
+        memory = cast(CudaMemory, used)
         if memory not in self._touched:
             memory.holds.append(None)  # the caller has a hold, so this is safe even if closed
         self._touched[memory] = write or self._touched.get(memory, False)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-from typing import Any
 
 from fdhw.cuda.runtime import PER_THREAD_STREAM
 from fdhw.errors import InputError
@@ -13,7 +12,7 @@ from fdhw.options import integer
 _libc = ctypes.CDLL(None)
 
 
-def checked_handle(value: Any) -> int:
+def checked_handle(value: object) -> int:
     """Return a raw stream handle. CUDA dereferences one unchecked, so refuse what cannot be one."""
     handle = integer("a stream handle", value, 0, 2**64 - 1)
     if handle > PER_THREAD_STREAM and (handle % 8 or not _is_mapped(handle)):
@@ -26,7 +25,7 @@ def _is_mapped(address: int) -> bool:
     return not _libc.mincore(page, ctypes.c_size_t(1), ctypes.create_string_buffer(1))
 
 
-def handle_of(stream: Any) -> int:
+def handle_of(stream: object) -> int:
     """Return the handle of another library's stream."""
     value = stream
     if (protocol := getattr(stream, "__cuda_stream__", None)) is not None:
@@ -39,7 +38,7 @@ def handle_of(stream: Any) -> int:
     elif hasattr(stream, "ptr") and not hasattr(stream, "dtype"):  # CuPy and Polygraphy
         value = stream.ptr
     elif type(stream).__name__ in ("cudaStream_t", "CUstream"):  # cuda.bindings
-        value = int(stream)
+        value = int(stream)  # type: ignore[call-overload]
     handle = checked_handle(value)
     if handle == PER_THREAD_STREAM:
         raise InputError("the per-thread default stream cannot be borrowed: each thread's differs")

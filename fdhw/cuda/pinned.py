@@ -13,7 +13,6 @@ import threading
 import weakref
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -53,12 +52,12 @@ class PinnedPool:
         self._pinned: dict[Pages, None] = {}
         self._pinned_bytes = 0
         self._counting = threading.RLock()
-        self._loans: dict[int, tuple[weakref.ref[Any], Pages]] = {}
+        self._loans: dict[int, tuple[weakref.ref[HostArray], Pages]] = {}
         self._host_bytes = mmap.PAGESIZE * os.sysconf("SC_PHYS_PAGES")
         self.limit = min(MOST_POOLED_BYTES, self._host_bytes // 8)
         self.cache: BlockCache[Pages] = BlockCache(self.limit, self.unpin)
 
-    def array(self, shape: Shape, dtype: np.dtype[Any], nbytes: int) -> HostArray:
+    def array(self, shape: Shape, dtype: np.dtype[np.generic], nbytes: int) -> HostArray:
         """Return a pinned array."""
         size = size_class(max(nbytes, 1), mmap.PAGESIZE)
         pages = self.cache.take(size)
@@ -70,7 +69,7 @@ class PinnedPool:
                 pages = self.pin(size)
         return self._lend(pages, shape, dtype)
 
-    def result(self, shape: Shape, dtype: np.dtype[Any], nbytes: int) -> HostArray:
+    def result(self, shape: Shape, dtype: np.dtype[np.generic], nbytes: int) -> HostArray:
         """Return a pinned array if the pool's bound allows, and otherwise an ordinary one."""
         size = size_class(nbytes, mmap.PAGESIZE)
         pages = self.cache.take(size)
@@ -125,13 +124,13 @@ class PinnedPool:
             runtime = self._gpu.runtime
             runtime.call("cudaHostUnregister", runtime.ffi.cast("void *", pages.ptr))
 
-    def _lend(self, pages: Pages, shape: Shape, dtype: np.dtype[Any]) -> HostArray:
+    def _lend(self, pages: Pages, shape: Shape, dtype: np.dtype[np.generic]) -> HostArray:
         # Every view of this array refers to it, so it dies only after the last of them.
         array: HostArray = np.ndarray(shape, dtype, pages.mapping)
         reference = weakref.ref(array, self._take_back)
         self._loans[id(reference)] = reference, pages
         return array
 
-    def _take_back(self, reference: weakref.ref[Any]) -> None:
+    def _take_back(self, reference: weakref.ref[HostArray]) -> None:
         if loan := self._loans.pop(id(reference), None):
             unattended(partial(self.cache.put, loan[1]))

@@ -11,12 +11,14 @@ import math
 import threading
 from collections import deque
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Protocol
 
-from fdhw.cuda.runtime import Gpu, refuse_in_capture, this_thread, unattended
+from fdhw.cuda.runtime import CData, Gpu, refuse_in_capture, this_thread, unattended
 
 if TYPE_CHECKING:
     from fdhw.cuda.graphs import Graph
+
+_FEW_READS = 16
 
 _next_ticket = itertools.count(1).__next__
 
@@ -24,38 +26,52 @@ _next_ticket = itertools.count(1).__next__
 class Mark:
     """One enqueued read or write. ``followers`` are the queues that are ordered after it."""
 
-    __slots__ = ("followers", "is_ours", "queue", "ticket", "wrote")
+    __slots__ = ("followers", "is_ours", "queue", "ticket")
 
-    def __init__(self, queue: Queue, wrote: bool, is_ours: bool = True) -> None:
+    def __init__(self, queue: Queue, is_ours: bool = True) -> None:
         self.queue = queue
         self.is_ours = is_ours
-        self.wrote = wrote
         self.ticket = _next_ticket()
-        self.followers: tuple[Queue, ...] = ()
+        self.followers: set[Queue] = set()
 
 
 class Usage:
     """The work that may be pending on one run of device memory."""
 
-    __slots__ = ("marks", "shared_with", "untracked")
+    __slots__ = ("most_reads", "reads", "shared_with", "untracked", "writes")
 
     def __init__(self) -> None:
-        self.marks: set[Mark] = set()
+        self.reads: set[Mark] = set()
+        self.writes: set[Mark] = set()
+        self.most_reads = _FEW_READS
         # Another library can reach the memory: from this queue, or from streams that are unknown.
         self.shared_with: Queue | None = None
         self.untracked = False
 
     def arrive_on(self, queue: Queue) -> None:
         """Note that the memory's producer has ordered ``queue`` after its own work."""
-        self.marks.add(Mark(queue, True, is_ours=False))
+        self.writes.add(Mark(queue, is_ours=False))
 
     def busy_queues(self, *, only_ours: bool = False) -> set[Queue]:
         """Return the queues that have not been waited for since they touched the memory."""
         return {
             mark.queue
-            for mark in tuple(self.marks)
+            for mark in (*self.writes, *self.reads)
             if mark.ticket > mark.queue.done and (mark.is_ours or not only_ours)
         }
+
+    def thin_reads(self) -> None:
+        """Keep only each queue's last pending read. Done seldom, it adds little to a read."""
+        marks = sorted(self.reads, key=lambda mark: mark.ticket)
+        last = {mark.queue: mark for mark in marks if mark.ticket > mark.queue.done}
+        self.reads.difference_update([mark for mark in marks if last.get(mark.queue) is not mark])
+        self.most_reads = 2 * len(last) + _FEW_READS
+
+
+class Used(Protocol):
+    """Device memory, or a graph."""
+
+    usage: Usage
 
 
 class Queue:
@@ -71,8 +87,8 @@ class Queue:
         self.lock = threading.RLock()
         self._owned = handle is None
         self._synchronize = runtime.lib.cudaStreamSynchronize
-        self._kept: deque[tuple[int, Any, object]] = deque()
-        self._spare_events: list[Any] = []
+        self._kept: deque[tuple[int, CData, object]] = deque()
+        self._spare_events: list[CData] = []
         self._tail = new_event(gpu)
         try:
             if handle is None:
@@ -87,10 +103,10 @@ class Queue:
             raise
         self.handle = runtime.address(self.native)
 
-    def is_next_in_line(self, block: Any) -> bool:
+    def is_next_in_line(self, block: Used) -> bool:
         """Tell whether work here could overwrite a freed block without waiting for anything."""
         usage = block.usage
-        for mark in tuple(usage.marks):
+        for mark in (*usage.writes, *usage.reads):
             if mark.queue is not self and mark.ticket > mark.queue.done:
                 return False
         return usage.shared_with is None and not usage.untracked
@@ -101,35 +117,32 @@ class Queue:
             return  # each launch does it
         if usage.shared_with is not None:
             usage.shared_with.precede(self.native)
-        for mark in tuple(usage.marks):
+        for mark in (*usage.writes, *usage.reads) if write else tuple(usage.writes):
             queue = mark.queue
-            if (
-                queue is not self
-                and mark.ticket > queue.done
-                and (write or mark.wrote)
-                and self not in mark.followers
-            ):
+            if queue is not self and mark.ticket > queue.done and self not in mark.followers:
                 refuse_in_capture("use a stream other than the captured one")
                 queue.precede(self.native)
-                mark.followers += (self,)
+                mark.followers.add(self)
 
-    def after(self, memory: Any, write: bool) -> None:
+    def after(self, memory: Used, write: bool) -> None:
         """Note that work on ``memory`` has just been enqueued."""
         if self.graph is not None:
             self.graph._touch(memory, write)
             return
-        marks = memory.usage.marks
-        older = tuple(marks)
-        marks.add(Mark(self, write))
+        usage = memory.usage
+        if not write:
+            usage.reads.add(Mark(self))
+            if len(usage.reads) > usage.most_reads:
+                usage.thin_reads()
+            return
+        older = (*usage.writes, *usage.reads)
+        usage.writes.add(Mark(self))
         for mark in older:
-            if mark.ticket < mark.queue.done or (
-                (write or not mark.wrote)
-                if mark.queue is self
-                else write and self in mark.followers
-            ):
-                marks.discard(mark)
+            if mark.queue is self or mark.ticket < mark.queue.done or self in mark.followers:
+                usage.writes.discard(mark)
+                usage.reads.discard(mark)
 
-    def precede(self, stream: Any) -> None:
+    def precede(self, stream: CData) -> None:
         """Make a native stream wait for the work that is here now."""
         with self.lock:
             if self.done != math.inf and stream != self.native:
@@ -217,7 +230,7 @@ class Queue:
         self.gpu.release(*steps)
 
 
-def new_event(gpu: Gpu) -> Any:
+def new_event(gpu: Gpu) -> CData:
     """Return a native event of the cheap kind, which keeps no time."""
     runtime = gpu.runtime
     flags = runtime.lib.cudaEventDisableTiming

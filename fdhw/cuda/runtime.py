@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("fdhw")
 
+CData = Any  # a CFFI pointer, handle or structure, which has no static type
+
 VARIABLE = "FDHW_CUDART"
 LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
 
@@ -58,18 +60,18 @@ class Runtime:
             )
         library.require("CUDA runtime", *(name for name in dir(self.lib) if name[:4] == "cuda"))
 
-    def call(self, function: str, *arguments: Any) -> None:
+    def call(self, function: str, *arguments: object) -> None:
         """Call a function that returns a status, and raise if it fails."""
         if status := getattr(self.lib, function)(*arguments):
             raise self.error(function, status)
 
-    def get(self, function: str, ctype: str, *arguments: Any) -> Any:
+    def get(self, function: str, ctype: str, *arguments: object) -> CData:
         """Call a function whose first parameter receives a ``ctype``, and return that."""
         result = self.ffi.new(f"{ctype} *")
         self.call(function, result, *arguments)
         return result[0]
 
-    def is_done(self, function: str, handle: Any) -> bool:
+    def is_done(self, function: str, handle: CData) -> bool:
         """Query a stream or an event."""
         status = getattr(self.lib, function)(handle)
         if status not in (self.lib.cudaSuccess, self.lib.cudaErrorNotReady):
@@ -87,11 +89,11 @@ class Runtime:
         detail = detail or string(lib.cudaGetErrorString(status)).decode()
         return kind(function, status, name, detail)
 
-    def address(self, pointer: Any) -> int:
+    def address(self, pointer: CData) -> int:
         """Return a CFFI pointer as a number."""
         return int(self.ffi.cast("uintptr_t", pointer))
 
-    def locate(self, pointer: Any) -> Any:
+    def locate(self, pointer: CData) -> CData:
         """Return what CUDA knows of a CFFI pointer: its ``type`` and its ``device``."""
         attributes = self._new_attributes()
         if status := self.lib.cudaPointerGetAttributes(attributes, pointer):
@@ -260,7 +262,7 @@ _runtimes: weakref.WeakValueDictionary[Library, Runtime] = weakref.WeakValueDict
 _runtimes_lock = threading.RLock()
 
 
-def load(library: Any = None) -> Runtime:
+def load(library: str | os.PathLike[str] | None = None) -> Runtime:
     """Return the runtime that a ``library=`` option, the environment or the system chooses."""
     chosen = libraries.chosen_path(library, VARIABLE)
     with _runtimes_lock:

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
 
 from fdhw.arrays import DeviceArray, as_writable_array
 from fdhw.cuda.arrays import CudaArray
@@ -31,7 +33,7 @@ class Stream(Resource):
 
     noun = "stream"
 
-    def __init__(self, device: Device, borrow: Any = None) -> None:
+    def __init__(self, device: Device, borrow: object = None) -> None:
         """Create a stream, or ``borrow`` a raw handle or one of fdhw, torch, CuPy or cuda.core.
 
         A borrowed stream is kept alive and never destroyed. A raw handle must outlive this object.
@@ -103,7 +105,7 @@ class Stream(Resource):
         with self.held():
             return self.device._empty(as_shape(shape), as_dtype(dtype), self.queue)
 
-    def copy(self, target: Any, source: Any) -> None:
+    def copy(self, target: object, source: object) -> None:
         """Enqueue a copy to, from or on the device.
 
         A pinned host array is read or written later, so leave it alone until this stream has been
@@ -114,14 +116,14 @@ class Stream(Resource):
             source = device.adopt(source, "the source")
             found = device.adopt_device_array(target, "the target", writable=True)
             target = as_writable_array(target, "the target") if found is None else found
-            if isinstance(target, DeviceArray) and isinstance(source, DeviceArray):
-                target.copy_from(source)
-            elif isinstance(target, DeviceArray):
+            if isinstance(target, DeviceArray) and isinstance(source, np.ndarray):
                 target.check_matches(source, "the source")
                 clean = cleaned(source, target.dtype)
                 with self.using(writes=[target]):
                     if clean.size and self._transfers.upload(queue, target.ptr, clean, False):
                         queue.keep(clean)
+            elif isinstance(target, DeviceArray):
+                target.copy_from(source)
             elif not isinstance(source, DeviceArray):
                 raise InputError("the source or the target must be on the device")
             elif target.flags.carray and target.dtype.isnative:
@@ -214,7 +216,7 @@ class Stream(Resource):
         if nbytes:
             self._transfers.copy(self.queue, target, source, nbytes)
 
-    def _listed(self, arrays: Any, writable: bool) -> list[DeviceArray]:
+    def _listed(self, arrays: object, writable: bool) -> list[DeviceArray]:
         listed: list[Any] = list(arrays) if isinstance(arrays, list | tuple) else [arrays]
         for array in listed:
             if not isinstance(array, CudaArray):
@@ -313,15 +315,14 @@ def _open_queue(device: Device, handle: int | None) -> Queue:
         raise
 
 
-def _checked_device(device: Any) -> Device:
+def _checked_device(device: Device) -> Device:
     if not hasattr(device, "gpu"):
         raise InputError(f"expected an fdhw.cuda.Device, not {device!r}")
-    checked: Device = device
-    return checked
+    return device
 
 
 @contextmanager
-def _holding(resource: Any) -> Iterator[None]:
+def _holding(resource: Device | Stream | Event) -> Iterator[None]:
     """Keep a device, or something on it, from being released, and make its GPU current."""
-    with resource.held(), getattr(resource, "device", resource).gpu.current():
+    with resource.held(), cast("Device", getattr(resource, "device", resource)).gpu.current():
         yield

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import threading
 from collections import deque
+from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
 
 from fdhw import libraries
 from fdhw.cuda.pinned import Pages, PinnedPool
 from fdhw.cuda.queues import Queue, new_event
-from fdhw.cuda.runtime import Gpu, refuse_in_capture, unattended
+from fdhw.cuda.runtime import CData, Gpu, refuse_in_capture, unattended
 from fdhw.errors import DriverError, InputError, OutOfMemoryError
 from fdhw.host import HostArray
 
@@ -29,7 +29,7 @@ _FILL_SEED_BYTES = 16 * 2**10
 class _Slot:
     """A pinned chunk, and the event after its last DMA."""
 
-    def __init__(self, pages: Pages, event: Any) -> None:
+    def __init__(self, pages: Pages, event: CData) -> None:
         self.pages = pages
         self.event = event
 
@@ -46,7 +46,7 @@ class Transfers:
         self._bytes_of = partial(runtime.ffi.from_buffer, runtime.ffi.typeof("char[]"))
         self._lock = threading.Lock()
         self._ring: deque[_Slot] = deque()  # the least recently used comes first
-        self._copier: Any = None
+        self._copier: CData = None
 
     def upload(self, queue: Queue, ptr: int, source: HostArray, waits_later: bool) -> bool:
         """Enqueue a copy to the device. Returns whether ``source`` may yet be read.
@@ -117,13 +117,13 @@ class Transfers:
                 partial(self._pool.unpin, [slot.pages for slot in slots]),
             )
 
-    def _host_pointer(self, array: HostArray) -> Any:
+    def _host_pointer(self, array: HostArray) -> CData:
         try:
             return self._bytes_of(array)
         except ValueError:  # the buffer protocol has no code for bfloat16 or fp8
             return self._bytes_of(array.reshape(-1).view("u1"))
 
-    def _route(self, queue: Queue, host: Any, nbytes: int) -> tuple[bool, bool]:
+    def _route(self, queue: Queue, host: CData, nbytes: int) -> tuple[bool, bool]:
         """Return whether host memory starts pinned, and whether it should go through the ring."""
         locate = self._runtime.locate
         pinned = bool(locate(host).type)
@@ -133,7 +133,14 @@ class Transfers:
             raise InputError("a graph can copy only pinned host memory; use device.pinned()")
         return pinned, pinned or nbytes >= STAGED_FROM  # CUDA refuses a range that is half pinned
 
-    def _staged(self, move: Any, queue: Queue, ptr: int, host: Any, nbytes: int) -> bool:
+    def _staged(
+        self,
+        move: Callable[[Queue, int, int, int], None],
+        queue: Queue,
+        ptr: int,
+        host: CData,
+        nbytes: int,
+    ) -> bool:
         """Move through the ring. Returns false, having done nothing, if nothing can be pinned."""
         refuse_in_capture("copy pageable memory")
         with self._lock:
@@ -200,6 +207,6 @@ def _chunks(nbytes: int) -> list[tuple[int, int]]:
 
 
 @cache
-def _copier_library() -> Any:
+def _copier_library() -> CData:
     path = libraries.NATIVE_DIR / "libfdhw_copier_shim.so"
     return libraries.open_library(libraries.declarations("copier"), path).lib

@@ -13,7 +13,7 @@ import pytest
 
 import fdhw
 from fdhw import TensorInfo, testing
-from fdhw.backends.tensorrt import builder
+from fdhw.backends.tensorrt import build_engine
 from fdhw.dtypes import as_dtype
 from fdhw.libraries import NATIVE_DIR
 from fdhw.testing.tensorrt import engines
@@ -191,7 +191,7 @@ def test_host_code_needs_an_opt_in(trt):
 
 def test_an_engine_from_another_tensorrt_or_a_damaged_one_is_a_model_error(trt):
     with testing.stub_tensorrt(flavor="10"):
-        foreign = builder.build_engine(STATIC)
+        foreign = build_engine(STATIC)
     for plan, reason in [(foreign, "from TensorRT 10"), (doubler()[:-3], "truncated")]:
         with pytest.raises(fdhw.ModelError, match=reason):
             fdhw.load(plan)

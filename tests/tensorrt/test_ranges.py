@@ -23,7 +23,7 @@ def test_a_static_shape_fits_from_the_start():
     assert ShapeRange(()).update(()) is ShapeFit.FITS
 
 
-def test_opt_never_moves_and_unset_means_max():
+def test_a_given_opt_stays_and_an_unset_one_follows_max():
     fixed = ShapeRange((-1,), min=(2,), opt=(3,), max=(4,))
     unset = ShapeRange((-1,), min=(2,), max=(4,))
     for shapes in fixed, unset:

@@ -11,9 +11,11 @@ import pytest
 
 import fdhw
 from fdhw import TensorInfo
-from fdhw.backends.tensorrt import build_engine, builder, flavor, half, installation, profiles
+from fdhw.backends.tensorrt import build, build_engine, installation, library, profiles
 from fdhw.backends.tensorrt.engine import Engine
-from fdhw.backends.tensorrt.onnx_source import OnnxSource
+from fdhw.backends.tensorrt.fp16 import converted
+from fdhw.backends.tensorrt.onnx import OnnxSource
+from fdhw.backends.tensorrt.options import BuildOptions
 from fdhw.formats import engine as engine_format
 from tests.support import digits_test_set
 from tests.tensorrt.models import (
@@ -32,12 +34,12 @@ pytestmark = pytest.mark.usefixtures("rtx")
 
 
 def parsed(source, fp16=False):
-    options = builder.BuildOptions.checked(None, fp16, True, 2**30, ())
-    return builder.parsed(flavor.current(), OnnxSource(fdhw.Source(source)), options)
+    options = BuildOptions(fp16=fp16)
+    return build.parsed(library.current(), OnnxSource(fdhw.Source(source)), options)
 
 
 def run_in_half(source, **inputs):
-    with half.converted(OnnxSource(fdhw.Source(source))) as (data, path):
+    with converted(OnnxSource(fdhw.Source(source))) as (data, path):
         return onnxruntime.InferenceSession(path or data).run(None, inputs)
 
 
@@ -245,7 +247,7 @@ def test_fp16_does_not_round_the_arithmetic_of_shapes(steps):
     x = np.ones((1, 4099), np.float32)
     assert run_in_half(source, x=x)[0].shape == (1, 6968)
     assert build_engine(source, fp16=True, shapes={"x": [x.shape] * 3}).startswith(b"vtrt")
-    with half.converted(OnnxSource(fdhw.Source(source))) as (data, _):
+    with converted(OnnxSource(fdhw.Source(source))) as (data, _):
         nodes = onnx.load_from_string(data).graph.node
     # The data is cast on its way in and out, and never back to float32 just for its shape.
     assert len({node.input[0] for node in nodes if node.op_type in ("Shape", "Resize")}) == 1
@@ -253,7 +255,7 @@ def test_fp16_does_not_round_the_arithmetic_of_shapes(steps):
 
 def test_a_plan_that_does_not_load_here_gives_tensorrts_reason():
     with pytest.raises(fdhw.ModelError, match=r"deserializeCudaEngine: Error Code \d"):
-        Engine(flavor.current(), b"ftrt" + bytes(200), "it")
+        Engine(library.current(), b"ftrt" + bytes(200), "it")
 
 
 def test_a_tensorrt_that_was_asked_for_is_not_replaced(monkeypatch):

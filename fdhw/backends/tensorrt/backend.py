@@ -4,32 +4,22 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import logging
-import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from fdhw.backends.arguments import Array
 from fdhw.backends.base import Backend
-from fdhw.backends.tensorrt import cache as caches
-from fdhw.backends.tensorrt import flavor as flavors
-from fdhw.backends.tensorrt import plugins as plugin_libraries
-from fdhw.backends.tensorrt import profiles
-from fdhw.backends.tensorrt.builder import (
-    DEFAULT_WORKSPACE,
-    BuildOptions,
-    PluginsOption,
-    ShapesOption,
-)
+from fdhw.backends.tensorrt import library, profiles
+from fdhw.backends.tensorrt.build import Built, EngineBuilder
 from fdhw.backends.tensorrt.engine import Engine
-from fdhw.backends.tensorrt.flavor import Flavor
-from fdhw.backends.tensorrt.onnx_source import OnnxSource
+from fdhw.backends.tensorrt.execution import Executor
+from fdhw.backends.tensorrt.library import TrtObject, logger
+from fdhw.backends.tensorrt.onnx import OnnxSource
+from fdhw.backends.tensorrt.options import BuildOptions, TensorRTOptions, plugin_paths
 from fdhw.backends.tensorrt.profiles import Request
-from fdhw.backends.tensorrt.recipe import Built, Recipe
-from fdhw.backends.tensorrt.runner import Runner
 from fdhw.backends.timing import BenchmarkResult, Timer, resident
 from fdhw.cuda import Device, Stream
 from fdhw.cuda.runtime import unattended
@@ -37,7 +27,7 @@ from fdhw.errors import InputError, ModelError
 from fdhw.formats import engine as engine_format
 from fdhw.formats import onnx as onnx_format
 from fdhw.info import ModelInfo, NetworkInfo
-from fdhw.options import flag
+from fdhw.options import takes, takes_changes
 from fdhw.ranges import ShapeRange
 from fdhw.shapes import Shape
 from fdhw.sources import Source
@@ -45,27 +35,16 @@ from fdhw.sources import Source
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-logger = logging.getLogger("fdhw.tensorrt")
+_NO_ENGINE = "there is no engine yet: give shapes=, or run the model once"
 
 
 class Native(NamedTuple):
     """TensorRT's own objects. All but ``module`` are ``None`` until there is an engine."""
 
-    module: Any
-    runtime: Any
-    engine: Any
-    context: Any
-
-
-class _Settings(NamedTuple):
-    """What a clone inherits. A prebuilt engine has no recipe."""
-
-    flavor: Flavor
-    recipe: Recipe | None
-    metadata: Mapping[str, Any]
-    cuda_graph: bool
-    allow_host_code: bool
-    cast: bool
+    module: TrtObject
+    runtime: TrtObject
+    engine: TrtObject
+    context: TrtObject
 
 
 class TensorRTBackend(Backend):
@@ -75,49 +54,29 @@ class TensorRTBackend(Backend):
 
     may_write_over_inputs = True
 
-    _device: Device
     _stream: Stream
-    _settings: _Settings
     _built: Built
-    _runner: Runner | None
+    _executor: Executor | None
 
-    def __init__(
-        self,
-        source: object,
-        *,
-        device: int | str | Device = 0,
-        stream: object = None,
-        shapes: ShapesOption | None = None,
-        fp16: bool = False,
-        tf32: bool = True,
-        workspace: int = DEFAULT_WORKSPACE,
-        cache: bool | str | os.PathLike[str] = True,
-        rebuild: bool = True,
-        cuda_graph: bool = True,
-        plugins: PluginsOption = (),
-        allow_host_code: bool = False,
-        cast: bool = False,
-    ) -> None:
-        options = BuildOptions.checked(shapes, fp16, tf32, workspace, plugins)
-        folder, rebuild = caches.folder_for(cache), flag("rebuild", rebuild)
-        flags = flag("cuda_graph", cuda_graph), flag("allow_host_code", allow_host_code)
-        cast = flag("cast", cast)
+    @takes(TensorRTOptions)
+    def __init__(self, source: object, options: TensorRTOptions) -> None:
         source = Source(source)
         model = _read(source, options)
-        with Device.acquire(device) as gpu, ExitStack() as undo:
-            own_stream = undo.enter_context(Stream(gpu, stream))
-            flavor = flavors.current()
-            plugin_libraries.load(flavor, options.plugins)
+        self._options = options
+        self._builder: EngineBuilder | None = None  # a prebuilt engine has none
+        with Device.acquire(options.device) as gpu, ExitStack() as undo:
+            stream = undo.enter_context(Stream(gpu, options.stream))
+            self._flavor = flavor = library.current(plugin_paths("plugins", options.plugins))
             with gpu.setting_up():
                 if isinstance(model, OnnxSource):
-                    recipe = Recipe(flavor, model, options, folder, rebuild)
-                    built, metadata = recipe.load(gpu), model.file.properties
+                    self._builder = EngineBuilder(flavor, model, options)
+                    built, metadata = self._builder.load(gpu), model.file.properties
                 else:
-                    engine = Engine(flavor, model.plan, str(source), allow_host_code)
+                    engine = Engine(flavor, model.plan, str(source), options.allow_host_code)
                     engine.check_supported()
-                    recipe, metadata = None, model.metadata
                     built = Built(engine.signature, engine.profiles, engine)
-            self._open(_Settings(flavor, recipe, metadata, *flags, cast), built, own_stream)
+                    metadata = model.metadata
+            self._open(built, stream, metadata)
             undo.pop_all()
 
     @property
@@ -143,17 +102,19 @@ class TensorRTBackend(Backend):
     @property
     def native(self) -> Native:
         """TensorRT's objects, to look at. A rebuild replaces them, and a new shape the context."""
-        with self.exclusively():
-            module, runner = self._settings.flavor.trt, self._runner
-            if runner is None:
+        with self.call_lock, self.held():
+            module, executor = self._flavor.trt, self._executor
+            if executor is None:
                 return Native(module, None, None, None)
-            return Native(module, runner.engine.runtime, runner.engine.native, runner.lane.context)
+            return Native(
+                module, executor.engine.runtime, executor.engine.native, executor.context.native
+            )
 
     def serialize(self) -> bytes:
         """Return the current engine, which ``fdhw.load`` takes on the same GPU and TensorRT."""
-        with self.exclusively(), self._device.current():
+        with self.call_lock, self.held(), self._stream.device.current():
             if self._built.engine is None:
-                raise InputError("there is no engine yet: give shapes=, or run the model once")
+                raise InputError(_NO_ENGINE)
             return bytes(self._built.engine.serialize())
 
     @classmethod
@@ -172,7 +133,7 @@ class TensorRTBackend(Backend):
             return ModelInfo("onnx", {model.name or "main": network}, metadata=model.properties)
         file = engine_format.read(content, str(source))
         with Device(0) as device, device.setting_up():
-            engine = Engine(flavors.current(), file.plan, str(source))
+            engine = Engine(library.current(), file.plan, str(source))
             signature, bounds = engine.signature, engine.profiles
             del engine
         stages = tuple(
@@ -188,136 +149,138 @@ class TensorRTBackend(Backend):
         return ModelInfo("tensorrt", {"main": network}, metadata=file.metadata)
 
     def on_shapes(self, shapes: Sequence[Shape]) -> Sequence[Shape | None] | None:
-        self._built.signature.check_named_axes(dict(zip(self._inputs.names, shapes, strict=True)))
+        self._built.signature.check_named_axes(dict(zip(self._names, shapes, strict=True)))
         if self._built.signature.shape_tensors:
             return None  # their values are yet to come
-        return self._select(tuple(shapes)).lane.result_shapes
+        return self._select(tuple(shapes)).context.result_shapes
 
-    def on_infer(self, inputs: Sequence[Any], out: Sequence[Any]) -> Sequence[Any]:
-        runner = self._runner
-        if runner is None or self._built.signature.shape_tensors:
-            runner = self._select_by_values(inputs)
-        return runner.infer(inputs, out)
+    def on_infer(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
+        executor = self._executor
+        if executor is None or self._built.signature.shape_tensors:
+            executor = self._select_by_values(inputs)
+        return executor.infer(inputs, out)
 
-    def on_enqueue(self, inputs: Sequence[Any], out: Sequence[Any]) -> Sequence[Any]:
-        runner = self._runner
-        if runner is None or self._built.signature.shape_tensors:
-            runner = self._select_by_values(inputs)
-        return runner.enqueue(inputs, out)
+    def on_enqueue(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
+        executor = self._executor
+        if executor is None or self._built.signature.shape_tensors:
+            executor = self._select_by_values(inputs)
+        return executor.enqueue(inputs, out)
 
     def on_synchronize(self) -> None:
         self._stream.synchronize()
 
-    def on_clone(self, *, device: int | str | Device | None = None, stream: object = None) -> Self:
-        if (
-            not isinstance(device, Device | None)
-            and Device.parse_index(device) == self._device.index
-        ):
-            device = None
-        choice = self._device if device is None else device
-        with Device.acquire(choice, library=self._device.library.path) as gpu, ExitStack() as undo:
-            own_stream = undo.enter_context(Stream(gpu, stream))
-            built = self._built if gpu.space == self._device.space else self._moved_to(gpu)
-            twin = object.__new__(type(self))
-            twin._open(self._settings, built, own_stream)
+    @takes_changes(TensorRTOptions)
+    def on_clone(self, changes: Mapping[str, object]) -> Self:
+        own = self._stream.device
+        choice = changes.get("device", own)
+        if not isinstance(choice, Device) and Device.parse_index(choice) == own.index:
+            choice = own
+        with Device.acquire(choice, library=own.library.path) as gpu, ExitStack() as undo:
+            stream = undo.enter_context(Stream(gpu, changes.get("stream")))
+            built = self._built if gpu.space == own.space else self._moved_to(gpu)
+            twin = self.blank_clone()
+            twin._open(built, stream, self.metadata)
             undo.pop_all()
         return twin
 
     def on_close(self) -> None:
-        runner, self._runner = self._runner, None
+        executor, self._executor = self._executor, None
         self._built = self._built._replace(engine=None)
-        self._settings = self._settings._replace(recipe=None)
+        self._builder = None
         stream = self._stream
         steps = [stream.queue.synchronize, stream.close, stream.drop]
-        if runner is not None:
-            steps.insert(1, runner.close)
-        self._device.gpu.release(*steps)
+        if executor is not None:
+            steps.insert(1, executor.close)
+        self._stream.device.gpu.release(*steps)
 
     def on_benchmark(self, inputs: Sequence[Array], timer: Timer) -> BenchmarkResult:
         """Bind the arrays in the first run, so that the others time the engine alone."""
         kept: list[object] = []
         no_targets = [None] * len(self.outputs)
-        with resident(self.device, inputs) as arrays, self._device.current():
+        with resident(self.device, inputs) as arrays, self._stream.device.current():
 
             def step() -> None:
-                if kept and self._runner is not None and self._runner.lane.regular:
-                    self._runner.lane.repeat()
+                if kept and self._executor is not None and self._executor.context.regular:
+                    self._executor.context.repeat()
                 else:
                     kept[:] = [self.on_enqueue(arrays, no_targets)]
                     self.on_synchronize()
 
             return timer.measure(step)
 
-    def _open(self, settings: _Settings, built: Built, stream: Stream) -> None:
-        self._settings, self._built, self._stream = settings, built, stream
-        self._runner = None if built.engine is None else self._new_runner(built)
+    def _open(self, built: Built, stream: Stream, metadata: Mapping[str, object]) -> None:
+        self._built, self._stream = built, stream
+        self._executor = None if built.engine is None else self._new_executor(built)
         signature = built.signature
+        self._names = [info.name for info in signature.inputs]
         super().__init__(
             inputs=signature.inputs,
             outputs=signature.outputs,
             device=stream.device,
-            metadata=settings.metadata,
-            cast=settings.cast,
+            metadata=metadata,
+            cast=self._options.cast,
         )
         stream.hold()  # callers can reach it, and must not free it under a graph
 
-    def _new_runner(self, built: Built) -> Runner:
-        return Runner(built.engine, built.signature, self._stream, self._settings.cuda_graph)
+    def _new_executor(self, built: Built) -> Executor:
+        if built.engine is None:
+            raise InputError(_NO_ENGINE)
+        return Executor(built.engine, built.signature, self._stream, self._options.cuda_graph)
 
     def _moved_to(self, gpu: Device) -> Built:
         """Return this model for another GPU, which cannot share its engine."""
-        built, settings = self._built, self._settings
+        built = self._built
         if built.engine is None:
             return built
-        if settings.recipe is not None and gpu.name != self._device.name:
+        if self._builder is not None and gpu.name != self.device.name:
             best = {name: bounds.opt for name, bounds in built.profiles[0].items()}
             with gpu.setting_up():
-                return settings.recipe.cover(gpu, built.profiles[0], best)
+                return self._builder.cover(gpu, built.profiles[0], best)
         plan, title = self.serialize(), built.engine.title
         with gpu.setting_up():
-            engine = Engine(settings.flavor, plan, title, settings.allow_host_code)
+            engine = Engine(self._flavor, plan, title, self._options.allow_host_code)
         return built._replace(engine=engine)
 
-    def _select_by_values(self, inputs: Sequence[Any]) -> Runner:
+    def _select_by_values(self, inputs: Sequence[Array]) -> Executor:
         shape_tensors = self._built.signature.shape_tensors
         return self._select(
             tuple(
                 tuple(np.asarray(array).ravel().tolist()) if name in shape_tensors else array.shape
-                for name, array in zip(self._inputs.names, inputs, strict=True)
+                for name, array in zip(self._names, inputs, strict=True)
             )
         )
 
-    def _select(self, key: tuple[Shape, ...]) -> Runner:
+    def _select(self, key: tuple[Shape, ...]) -> Executor:
         """Get ready for each input's shape or, for a shape tensor, its values."""
-        runner = self._runner
-        if runner is not None and runner.resume(key):
-            return runner
-        request = dict(zip(self._inputs.names, key, strict=True))
+        executor = self._executor
+        if executor is not None and executor.resume(key):
+            return executor
+        request = dict(zip(self._names, key, strict=True))
         profile = profiles.choose(self._built.profiles, request)
-        if runner is None or profile is None:
-            runner, profile = self._grow(request), 0
-        runner.start(request, profile)
-        return runner
+        if executor is None or profile is None:
+            executor, profile = self._grow(request), 0
+        executor.start(request, profile)
+        return executor
 
-    def _grow(self, request: Request) -> Runner:
+    def _grow(self, request: Request) -> Executor:
         """Replace the engine with one that covers ``request``, or raise and change nothing."""
-        recipe, old = self._settings.recipe, self._runner
+        builder, old, device = self._builder, self._executor, self._stream.device
         problem = profiles.explain(self._built.signature, self._built.profiles, request)
-        if recipe is None:
+        if builder is None:
             raise InputError(f"{problem}; a prebuilt engine cannot be rebuilt")
-        if not recipe.rebuilds and problem:
+        if not self._options.rebuild and problem:
             raise InputError(f"{problem}; widen shapes=, or load with rebuild=True")
         if problem:
             logger.warning("%s, so it is being rebuilt; shapes= avoids this", problem)
         self._stream.synchronize()
-        self._device.empty_cache()  # the builder needs room to time its kernels
-        with self._device.setting_up():
-            built = recipe.cover(self._device, self._built.profiles[0], request)
-            runner = self._new_runner(built)
-            self._built, self._runner = built, runner
+        device.empty_cache()  # the builder needs room to time its kernels
+        with device.setting_up():
+            built = builder.cover(device, self._built.profiles[0], request)
+            executor = self._new_executor(built)
+            self._built, self._executor = built, executor
             if old is not None:
                 unattended(old.close)
-        return runner
+        return executor
 
     def __del__(self) -> None:
         if self.forked:  # TensorRT's destructors call CUDA, which a forked child cannot
@@ -331,8 +294,7 @@ def _read(source: Source, options: BuildOptions) -> OnnxSource | engine_format.E
         if not onnx_format.recognizes(content):
             raise ModelError(f"{source} is damaged, or neither ONNX nor a TensorRT engine")
         return OnnxSource(source)
-    defaults = BuildOptions({}, False, True, DEFAULT_WORKSPACE, options.plugins)
-    for option, value in vars(options).items():
-        if value != getattr(defaults, option):
+    for option, default in vars(BuildOptions(plugins=options.plugins)).items():
+        if getattr(options, option) != default:
             raise InputError(f"{option} is an option for building, but {source} is already built")
     return engine_format.read(content, str(source))

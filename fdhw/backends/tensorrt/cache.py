@@ -8,21 +8,15 @@ from __future__ import annotations
 
 import hashlib
 import json
-import logging
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fdhw import files
 from fdhw.backends.tensorrt import profiles
-from fdhw.backends.tensorrt.profiles import Profile
-from fdhw.backends.tensorrt.signature import Signature
-from fdhw.errors import InputError
-from fdhw.options import flag
-
-logger = logging.getLogger("fdhw.tensorrt")
+from fdhw.backends.tensorrt.library import logger
+from fdhw.backends.tensorrt.profiles import EngineSignature, Profile
 
 _MAGIC = b"fdhwtrt1"  # ends in the format's version
 _BODY = len(_MAGIC) + hashlib.sha256().digest_size
@@ -31,21 +25,9 @@ _BODY = len(_MAGIC) + hashlib.sha256().digest_size
 class Entry(NamedTuple):
     """An engine, with what its plan does not record."""
 
-    signature: Signature
+    signature: EngineSignature
     profile: Profile
     plan: bytes | memoryview
-
-
-def folder_for(option: Any) -> Path | None:
-    """Check the ``cache`` option: on, off, or a folder."""
-    if not isinstance(option, str | os.PathLike):
-        return files.cache_dir() / "tensorrt" if flag("cache", option) else None
-    try:
-        folder = Path(option).expanduser().absolute()
-        folder.mkdir(parents=True, exist_ok=True)
-    except (OSError, ValueError) as error:
-        raise InputError(f"cache must be True, False or a folder: {error}") from None
-    return folder
 
 
 class Slot:
@@ -99,4 +81,6 @@ def decode(data: bytes) -> Entry:
         raise ValueError("it is damaged, or from another version of fdhw")
     plan_at = 4 + int.from_bytes(body[:4], "little")
     header = json.loads(bytes(body[4:plan_at]))
-    return Entry(Signature.from_json(header), profiles.parse(header["profile"]), body[plan_at:])
+    return Entry(
+        EngineSignature.from_json(header), profiles.parse(header["profile"]), body[plan_at:]
+    )

@@ -5,13 +5,12 @@ from __future__ import annotations
 import re
 import threading
 import weakref
-from typing import Any
 
-from fdhw.backends.tensorrt import log
-from fdhw.backends.tensorrt.flavor import Flavor
-from fdhw.backends.tensorrt.profiles import Bounds, Profile
-from fdhw.backends.tensorrt.signature import Signature, as_sizes, tensor_info
+from fdhw.backends.tensorrt import library
+from fdhw.backends.tensorrt.library import Flavor, TrtObject, required
+from fdhw.backends.tensorrt.profiles import EngineSignature, Profile, as_sizes, tensor_info
 from fdhw.errors import Error, ModelError
+from fdhw.ranges import Bounds
 
 
 class Engine:
@@ -22,11 +21,7 @@ class Engine:
     ) -> None:
         self.flavor, self.title = flavor, title
         trt = flavor.trt
-        log.take_errors()
-        try:
-            self.runtime = trt.Runtime(flavor.logger)
-        except TypeError as error:  # how pybind11 reports a null factory result
-            raise log.call_failed("Runtime", str(error)) from None
+        self.runtime = flavor.new("Runtime")
         self.runtime.engine_host_code_allowed = allow_host_code
         # A plan from behind a header is copied: NVIDIA promises nothing for a misaligned one.
         native = self.native = self.runtime.deserialize_cuda_engine(bytes(plan))
@@ -38,7 +33,7 @@ class Engine:
             name: tensor_info(name, native.get_tensor_shape(name), native.get_tensor_dtype(name))
             for name in names
         }
-        self.signature = Signature(
+        self.signature = EngineSignature(
             tuple(infos[name] for name in inputs),
             tuple(infos[name] for name in names if name not in inputs),
             tuple(name for name in inputs if native.is_shape_inference_io(name)),
@@ -48,7 +43,7 @@ class Engine:
         )
         self.profiles = [self._profile(index) for index in range(native.num_optimization_profiles)]
         self.scratch_size = flavor.scratch_size(native)
-        self._settings: tuple[Any, ...] = ()
+        self._settings: tuple[TrtObject, ...] = ()
         self._lock = threading.Lock()
 
     def check_supported(self) -> None:
@@ -69,14 +64,13 @@ class Engine:
                         "build the engine with linear inputs and outputs"
                     )
 
-    def create_context(self) -> Any:
+    def create_context(self) -> TrtObject:
         """Return an execution context, which has no scratch memory yet."""
         with self._lock:
-            log.take_errors()
+            library.take_errors()
             self._settings = self._settings or self.flavor.context_settings(self.native)
             context = self.native.create_execution_context(self._settings[0])
-        if context is None:
-            raise log.call_failed("create_execution_context")
+        required(context, "create_execution_context")
         # The bindings keep a context's engine alive, but not its runtime config and cache.
         weakref.finalize(context, len, self._settings).atexit = False
         return context
@@ -84,18 +78,16 @@ class Engine:
     def serialize(self) -> bytes:
         """Return the plan."""
         with self._lock:
-            log.take_errors()
-            plan = self.native.serialize()
-        if plan is None:
-            raise log.call_failed("serialize")
-        return bytes(plan)
+            library.take_errors()
+            return bytes(required(self.native.serialize(), "serialize"))
 
     def _profile(self, index: int) -> Profile:
         profile = {}
         for info in self.signature.inputs:
             name, shape = info.name, info.shape or ()
             if name in self.signature.shape_tensors:
-                bounds = list(map(tuple, self.flavor.profile_values(self.native, name, index)))
+                # The bindings name these two arguments the wrong way round.
+                bounds = list(map(tuple, self.native.get_tensor_profile_values(index, name)))
             elif -1 in shape:
                 dims = self.native.get_tensor_profile_shape(name, index)
                 bounds = [sizes for sizes in map(as_sizes, dims) if sizes is not None]
@@ -111,7 +103,7 @@ class Engine:
 
 
 def _refusal(problem: str) -> Error:
-    error = log.model_refused("deserialize_cuda_engine", problem)
+    error = library.model_refused("deserialize_cuda_engine", problem)
     if not isinstance(error, ModelError):
         return error
     if re.search("host ?code", str(error), re.IGNORECASE):

@@ -1,67 +1,111 @@
-"""Optimisation profiles: the inputs that an engine accepts, and how that range grows."""
+"""A network's tensors, and optimisation profiles: the inputs that an engine accepts."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, SupportsInt
 
-from fdhw.backends.tensorrt.signature import Signature
-from fdhw.errors import InputError
-from fdhw.options import integer
-from fdhw.ranges import ShapeRange, within
-from fdhw.shapes import MAX_BYTES, Shape
+from fdhw import dtypes
+from fdhw.backends.tensorrt.library import TrtObject
+from fdhw.errors import InputError, ModelError
+from fdhw.info import TensorInfo
+from fdhw.ranges import Bounds, ShapeRange
+from fdhw.shapes import Shape
 
-
-class Bounds(NamedTuple):
-    """The range of an input's shape or, for a shape tensor, of its values."""
-
-    min: Shape
-    opt: Shape
-    max: Shape
-
-    def __str__(self) -> str:
-        return f"min={self.min}, opt={self.opt}, max={self.max}"
-
-
-# Both go by input name. A request has each input's shape, or a shape tensor's values.
+# Both go by input name. They hold each input's shape or, for a shape tensor, its values.
 Profile = dict[str, Bounds]
 Request = Mapping[str, Shape]
 
 
-def parse(option: Any) -> Profile:
-    """Check the form of the ``shapes`` option."""
-    if option is None:
-        return {}
-    if not isinstance(option, Mapping):
-        raise InputError(f"shapes must map input names to (min, opt, max), not {option!r}")
-    profile = {}
-    for name, value in option.items():
-        if not isinstance(name, str):
-            raise InputError(f"shapes must map input names to (min, opt, max), not {option!r}")
-        if isinstance(value, ShapeRange):
-            value = (value.min, value.opt, value.max)
-        try:
-            least, best, most = (None if shape is None else tuple(shape) for shape in value)
-            if least is None or most is None:
-                raise ValueError
-        except (TypeError, ValueError):
-            raise InputError(
-                f"shapes[{name!r}] must be three shapes, (min, opt, max), not {value!r}"
-            ) from None
-        what = f"each size in shapes[{name!r}]"
-        bounds = profile[name] = Bounds._make(
-            tuple(integer(what, size, -MAX_BYTES, MAX_BYTES) for size in shape)
-            for shape in (least, most if best is None else best, most)
+@dataclass(frozen=True)
+class EngineSignature:
+    """``shape_tensors`` are the inputs whose values decide shapes.
+
+    ``axis_names`` has, per input, a name or ``""`` for each axis. TensorRT requires axes of one
+    name to be equal.
+    """
+
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    shape_tensors: tuple[str, ...] = ()
+    axis_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+
+    def check_named_axes(self, shapes: Mapping[str, Shape]) -> None:
+        """Refuse inputs that disagree on the size of a named axis."""
+        first: dict[str, tuple[str, int]] = {}
+        for name, labels in self.axis_names.items():
+            for label, size in zip(labels, shapes[name], strict=False):
+                other, wanted = first.setdefault(label, (name, size))
+                if label and size != wanted:
+                    raise InputError(
+                        f"input {name!r} has shape {shapes[name]} and input {other!r} has "
+                        f"{shapes[other]}, but they must agree on the axis named {label!r}"
+                    )
+
+    def to_json(self) -> dict[str, object]:
+        """Return plain data for ``from_json``."""
+        return {
+            "inputs": [(info.name, info.shape, str(info.dtype)) for info in self.inputs],
+            "outputs": [(info.name, info.shape, str(info.dtype)) for info in self.outputs],
+            "shape_tensors": self.shape_tensors,
+            "axis_names": self.axis_names,
+        }
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> EngineSignature:
+        """Undo ``to_json``."""
+        return cls(
+            tuple(TensorInfo(*fields) for fields in data["inputs"]),
+            tuple(TensorInfo(*fields) for fields in data["outputs"]),
+            tuple(data["shape_tensors"]),
+            {name: tuple(labels) for name, labels in data["axis_names"].items()},
         )
-        if len(least) != len(most) or not within(bounds.opt, bounds.min, bounds.max):
-            raise InputError(
-                f"shapes[{name!r}] needs one rank and min <= opt <= max, but has {bounds}"
-            )
-    return profile
+
+    @classmethod
+    def of_network(cls, network: TrtObject) -> EngineSignature:
+        """Read a parsed ``INetworkDefinition``."""
+        inputs = [network.get_input(place) for place in range(network.num_inputs)]
+        outputs = [network.get_output(place) for place in range(network.num_outputs)]
+        return cls(
+            tuple(tensor_info(tensor.name, tensor.shape, tensor.dtype) for tensor in inputs),
+            tuple(tensor_info(tensor.name, tensor.shape, tensor.dtype) for tensor in outputs),
+            tuple(tensor.name for tensor in inputs if tensor.is_shape_tensor),
+            {
+                tensor.name: tuple(
+                    tensor.get_dimension_name(axis) or "" for axis in range(len(tensor.shape))
+                )
+                for tensor in inputs
+            },
+        )
 
 
-def initial(signature: Signature, given: Profile) -> Profile:
+def tensor_info(name: str, dims: TrtObject, data_type: SupportsInt) -> TensorInfo:
+    """Describe a tensor from TensorRT's ``Dims`` and ``DataType``."""
+    try:
+        return TensorInfo(name, as_sizes(dims), dtypes.TENSORRT.to_numpy(int(data_type)))
+    except InputError as error:
+        raise ModelError(f"tensor {name!r} is not supported: {error}") from None
+
+
+def as_sizes(dims: TrtObject) -> Shape | None:
+    """Return ``Dims`` as a tuple, or ``None`` for the negative rank that marks them invalid."""
+    try:
+        return tuple(dims[axis] for axis in range(len(dims)))
+    except (ValueError, OverflowError):
+        return None
+
+
+def parse(option: object) -> Profile:
+    """Check the form of the ``shapes`` option."""
+    given = {} if option is None else option
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise InputError(f"shapes must map input names to (min, opt, max), not {option!r}")
+    return {name: Bounds.checked(f"shapes[{name!r}]", value) for name, value in given.items()}
+
+
+def initial(signature: EngineSignature, given: Profile) -> Profile:
     """Return the bounds that are known before any input: those given, and static shapes."""
     infos = {info.name: info for info in signature.inputs}
     for name in given.keys() - infos.keys():
@@ -79,13 +123,13 @@ def initial(signature: Signature, given: Profile) -> Profile:
             except InputError as error:
                 raise InputError(f"shapes[{name!r}]: {error}") from None
         elif -1 not in declared:
-            bounds = Bounds(declared, declared, declared)
+            bounds = Bounds.of(declared)
         if bounds:
             profile[name] = bounds
     return profile
 
 
-def unbounded(signature: Signature, profile: Profile) -> list[str]:
+def unbounded(signature: EngineSignature, profile: Profile) -> list[str]:
     """Return the inputs that have no bounds yet."""
     return [info.name for info in signature.inputs if info.name not in profile]
 
@@ -93,7 +137,7 @@ def unbounded(signature: Signature, profile: Profile) -> list[str]:
 def misfit(profile: Profile, request: Request) -> str | None:
     """Return the first input that is out of range, if there is one."""
     for name, sizes in request.items():
-        if name not in profile or not within(sizes, profile[name].min, profile[name].max):
+        if name not in profile or not profile[name].covers(sizes):
             return name
     return None
 
@@ -112,7 +156,7 @@ def choose(candidates: Sequence[Profile], request: Request) -> int | None:
     return min(fitting, key=distance, default=None)
 
 
-def explain(signature: Signature, candidates: Sequence[Profile], request: Request) -> str:
+def explain(signature: EngineSignature, candidates: Sequence[Profile], request: Request) -> str:
     """Say which bounds ``request`` breaks. Having no bounds yet is not breaking them."""
     problems = []
     for index, profile in enumerate(candidates):
@@ -128,22 +172,13 @@ def explain(signature: Signature, candidates: Sequence[Profile], request: Reques
 
 def union(first: Profile, second: Profile) -> Profile:
     """Return ``first``, which bounds every input, widened to cover ``second``."""
-    return {
-        name: Bounds(
-            tuple(map(min, bounds.min, second.get(name, bounds).min)),
-            bounds.opt,
-            tuple(map(max, bounds.max, second.get(name, bounds).max)),
-        )
-        for name, bounds in first.items()
-    }
+    return {name: bounds.widened(*second.get(name, ())) for name, bounds in first.items()}
 
 
-def grown(signature: Signature, profile: Profile, request: Request, *, headroom: bool) -> Profile:
-    """Return ``profile`` widened to cover ``request``.
-
-    With ``headroom``, a bound that has to move at least doubles or halves, so the number of
-    builds is logarithmic in the final range.
-    """
+def grown(
+    signature: EngineSignature, profile: Profile, request: Request, *, headroom: bool
+) -> Profile:
+    """Return ``profile`` widened to cover ``request``."""
     named = {
         label: axis
         for name, labels in signature.axis_names.items()
@@ -154,38 +189,24 @@ def grown(signature: Signature, profile: Profile, request: Request, *, headroom:
     result = {}
     for info in signature.inputs:
         name, sizes = info.name, request[info.name]
-        if name in profile:
-            axes = list(zip(*profile[name], strict=True))
-        elif name in signature.shape_tensors:
-            axes = [(value, value, value) for value in sizes]
-        else:  # an empty first input is no shape to tune for
+        bounds = profile.get(name, Bounds.of(sizes))
+        if name not in profile and name not in signature.shape_tensors:
             labels = signature.axis_names[name]
-            axes = [
+            axes = [  # an empty first input is no shape to tune for
                 named.get(label, (size, size or -declared, size or -declared))
                 for label, size, declared in zip(labels, sizes, info.shape or (), strict=True)
             ]
-        axes = [_widened(*axis, size, headroom) for axis, size in zip(axes, sizes, strict=True)]
-        result[name] = Bounds._make(tuple(axis[which] for axis in axes) for which in range(3))
+            bounds = Bounds._make(tuple(axis[which] for axis in axes) for which in range(3))
+        result[name] = bounds.widened(sizes, headroom=headroom)
     return result
 
 
-def _widened(low: int, best: int, high: int, size: int, headroom: bool) -> tuple[int, int, int]:
-    if headroom and size > high:
-        high *= 2
-    if headroom and size < low:
-        low //= 2
-    return min(low, size), best, max(high, size)
-
-
-def as_ranges(signature: Signature, profile: Profile) -> dict[str, ShapeRange]:
+def as_ranges(signature: EngineSignature, profile: Profile) -> dict[str, ShapeRange]:
     """Return a profile as users see it."""
     ranges = {}
     for info in signature.inputs:
-        bounds = profile.get(info.name)
+        declared = info.shape or ()
         if info.name in signature.shape_tensors:
-            shown = ranges[info.name] = ShapeRange((-1,) * math.prod(info.shape or ()))
-        else:
-            shown = ranges[info.name] = ShapeRange(info.shape or ())
-        if bounds is not None:  # past the constructor's checks, since values may be negative
-            shown._min, shown._opt, shown._max = bounds
+            declared = (-1,) * math.prod(declared)
+        ranges[info.name] = ShapeRange.from_bounds(declared, profile.get(info.name))
     return ranges

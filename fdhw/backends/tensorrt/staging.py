@@ -1,4 +1,4 @@
-"""Where a lane's tensors lie when they come from numpy and go back to it.
+"""Where a context's tensors lie when they come from numpy and go back to it.
 
 Small tensors sit side by side, on the device and in a pinned mirror, so that all the inputs take
 one copy and all the outputs another, and a graph can hold both. Large ones follow, on the device
@@ -25,7 +25,7 @@ SMALL_INPUT_BYTES = STAGED_FROM
 SMALL_OUTPUT_BYTES = PINNED_RESULTS_FROM
 
 
-class Layout:
+class StagingLayout:
     """The offset of each tensor. Those named in ``elsewhere`` take no room."""
 
     def __init__(
@@ -54,7 +54,7 @@ class Layout:
 class Staging:
     """A layout in actual memory: ``base`` on the device, and ``mirror``."""
 
-    def __init__(self, layout: Layout, base: int, mirror: HostArray) -> None:
+    def __init__(self, layout: StagingLayout, base: int, mirror: HostArray) -> None:
         def view(info: TensorInfo) -> HostArray:
             return np.ndarray(info.shape or (), info.dtype, mirror, layout.offsets[info.name])
 

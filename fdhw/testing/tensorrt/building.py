@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from fdhw import dtypes
-from fdhw.backends.tensorrt.profiles import Bounds, Profile
+from fdhw.backends.tensorrt.profiles import Profile
 from fdhw.errors import InputError
 from fdhw.info import TensorInfo
-from fdhw.ranges import within
+from fdhw.ranges import Bounds
 from fdhw.shapes import fits
 from fdhw.testing.tensorrt import graphs
 from fdhw.testing.tensorrt.basics import (
@@ -24,7 +24,7 @@ from fdhw.testing.tensorrt.basics import (
     Severity,
     fallible,
 )
-from fdhw.testing.tensorrt.plans import Plan
+from fdhw.testing.tensorrt.plans import StubPlan
 
 _PHASE, _STEPS = "Building engine", 3
 _STRONGLY_TYPED_IN_10 = 2  # no other flavour has a flag that it forbids
@@ -148,7 +148,7 @@ class IOptimizationProfile:
     @staticmethod
     def _bounds(*shapes: Any) -> Bounds:
         bounds = Bounds._make(map(tuple, shapes))
-        if len(bounds.min) != len(bounds.max) or not within(bounds.opt, bounds.min, bounds.max):
+        if len(bounds.min) != len(bounds.max) or not bounds.covers(bounds.opt):
             raise ValueError("Shape provided for opt is inconsistent with other shapes.")
         return bounds
 
@@ -216,7 +216,7 @@ class Builder(Part):
         self._logger.log(
             Severity.INFO, f"Engine built with {sorted(config._flags)} and {config._limits}"
         )
-        plan = Plan(
+        plan = StubPlan(
             graph.signature, profiles, graph.data_dependent, version=self._version, onnx=graph.data
         )
         return memoryview(plan.encode())
@@ -229,7 +229,7 @@ def _checked(graph: graphs.Graph, given: IOptimizationProfile) -> Profile:
         if name in signature.shape_tensors:
             bounds, wanted = given._values.get(name), (-1,) * math.prod(shape)
         else:
-            static = None if -1 in shape else Bounds(shape, shape, shape)
+            static = None if -1 in shape else Bounds.of(shape)
             bounds, wanted = given._shapes.get(name, static), shape
         if bounds is None or not all(fits(sizes, wanted) for sizes in bounds):
             raise Refusal(f"The optimization profile has no fitting bounds for input {name}")

@@ -13,7 +13,6 @@ import numpy as np
 
 from fdhw.host import HostArray
 from fdhw.info import TensorInfo
-from fdhw.ranges import within
 from fdhw.shapes import Shape
 from fdhw.testing import compute as computing
 from fdhw.testing.records import StubViolation
@@ -252,7 +251,7 @@ class IExecutionContext(Part):
 
     def _check_profile(self, name: str, sizes: Sequence[int]) -> None:
         bounds = self.engine._plan.profiles[self.active_optimization_profile][name]
-        if not within(sizes, bounds.min, bounds.max):
+        if not bounds.covers(sizes):
             raise Refusal(
                 f"{tuple(sizes)} for tensor {name} does not satisfy the profile: "
                 f"{bounds.min}..{bounds.max}"
@@ -333,7 +332,7 @@ def _outputs(
 
 def _compute(
     machine: Machine,
-    plan: plans.Plan,
+    plan: plans.StubPlan,
     graph: Graph | None,
     inputs: dict[str, HostArray],
     outputs: list[TensorInfo],

@@ -23,7 +23,7 @@ from fdhw.testing.tensorrt.basics import (
 )
 from fdhw.testing.tensorrt.building import data_type_of, dims_of
 from fdhw.testing.tensorrt.contexts import SCRATCH_SIZE, IExecutionContext, RtxContext
-from fdhw.testing.tensorrt.plans import Plan
+from fdhw.testing.tensorrt.plans import StubPlan
 
 
 class Runtime(Part):
@@ -39,7 +39,7 @@ class Runtime(Part):
     @fallible(None)
     def deserialize_cuda_engine(self, serialized_engine: SupportsBytes) -> ICudaEngine:
         try:
-            plan = Plan.decode(bytes(serialized_engine))
+            plan = StubPlan.decode(bytes(serialized_engine))
         except ValueError as error:
             raise Refusal(error) from None
         if plan.version not in ("", self._version):
@@ -80,7 +80,7 @@ class RtxRuntimeConfig(IRuntimeConfig):
 class ICudaEngine(Part):
     """An engine, which belongs to the device that was current when it was loaded."""
 
-    def __init__(self, runtime: Runtime, plan: Plan) -> None:
+    def __init__(self, runtime: Runtime, plan: StubPlan) -> None:
         self._adopt(runtime)
         self._plan, self._is_rtx = plan, runtime._is_rtx
         self._graph = graphs.graph_of(plan.onnx) if plan.onnx else None

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from fdhw import dtypes
-from fdhw.backends.tensorrt.onnx_source import read_weights
-from fdhw.backends.tensorrt.signature import Signature
+from fdhw.backends.tensorrt.onnx import read_weights
+from fdhw.backends.tensorrt.profiles import EngineSignature
 from fdhw.errors import InputError, UnavailableError
 from fdhw.formats import onnx as onnx_format
 from fdhw.host import HostArray
@@ -65,7 +65,7 @@ class Graph:
         shape_values = _shape_values(graph)
         inputs = tuple(map(_as_parsed, self._file.inputs))
         axes = {value.name: value.type.tensor_type.shape.dim for value in graph.input}
-        self.signature = Signature(
+        self.signature = EngineSignature(
             inputs,
             tuple(map(_as_parsed, self._file.outputs)),
             tuple(info.name for info in inputs if info.name in shape_values and _is_sizes(info)),

@@ -11,12 +11,12 @@ from typing import Any
 
 from fdhw import dtypes
 from fdhw.backends.tensorrt import profiles as profile_rules
-from fdhw.backends.tensorrt.builder import ShapesOption
-from fdhw.backends.tensorrt.profiles import Bounds, Profile
-from fdhw.backends.tensorrt.signature import Signature
+from fdhw.backends.tensorrt.options import ShapesOption
+from fdhw.backends.tensorrt.profiles import EngineSignature, Profile
 from fdhw.errors import InputError
 from fdhw.info import TensorInfo
 from fdhw.options import flag
+from fdhw.ranges import Bounds
 from fdhw.testing.compute import Compute, checked
 from fdhw.testing.tensorrt.basics import TensorFormat
 
@@ -28,10 +28,10 @@ computes: dict[str, Compute] = {}  # a function cannot be stored in a plan, so i
 
 
 @dataclass(frozen=True)
-class Plan:
+class StubPlan:
     """All that the stub knows of an engine. ``version`` is that of its builder, if any."""
 
-    signature: Signature
+    signature: EngineSignature
     profiles: list[Profile]
     data_dependent: Sequence[str] = ()
     formats: Mapping[str, str] = field(default_factory=dict)
@@ -49,7 +49,7 @@ class Plan:
         return _MAGIC + hashlib.sha256(body).digest() + body
 
     @classmethod
-    def decode(cls, data: bytes) -> Plan:
+    def decode(cls, data: bytes) -> StubPlan:
         """Undo ``encode``, or raise ``ValueError``."""
         if not data.startswith(_MAGIC):
             raise ValueError("the stub reads only its own engines, such as fdhw.testing.engine's")
@@ -57,7 +57,7 @@ class Plan:
             raise ValueError("Serialization assertion failed: the plan is truncated or corrupt")
         end = _BODY + 4 + int.from_bytes(data[_BODY : _BODY + 4], "little")
         fields = json.loads(data[_BODY + 4 : end])
-        fields["signature"] = Signature.from_json(fields["signature"])
+        fields["signature"] = EngineSignature.from_json(fields["signature"])
         fields["profiles"] = list(map(profile_rules.parse, fields["profiles"]))
         return cls(**fields, onnx=data[end:])
 
@@ -87,7 +87,7 @@ def engine(
     ``host_code`` needs an opt-in to load, and an engine that is not ``capturable`` waits for its
     stream, as one with a loop does.
     """
-    signature = Signature(_tensors(inputs), _tensors(outputs))
+    signature = EngineSignature(_tensors(inputs), _tensors(outputs))
     names = [info.name for info in (*signature.inputs, *signature.outputs)]
     if len(set(names)) != len(names) or not signature.outputs:
         raise InputError(f"an engine needs an output, and distinct tensor names, not {names}")
@@ -101,7 +101,7 @@ def engine(
     if key:
         computes[key] = compute
     given = [profiles] if profiles is None or isinstance(profiles, Mapping) else profiles
-    plan = Plan(
+    plan = StubPlan(
         signature,
         [_profile(signature, each) for each in given or [None]],
         list(data_dependent),
@@ -132,7 +132,7 @@ def _tensors(given: Any) -> tuple[TensorInfo, ...]:
     return infos
 
 
-def _profile(signature: Signature, given: ShapesOption | None) -> Profile:
+def _profile(signature: EngineSignature, given: ShapesOption | None) -> Profile:
     profile = profile_rules.initial(signature, profile_rules.parse(given))
     for info in signature.inputs:
         least, most = (

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from fdhw.backends.tensorrt.onnx_source import OnnxSource, graphs_in, read_weights
+from fdhw.backends.tensorrt.onnx import OnnxSource, graphs_in, read_weights
 from fdhw.errors import ModelError, UnavailableError
 
 _SHAPE_QUERIES = ("Shape", "Size")

@@ -5,17 +5,15 @@ NVIDIA leaves a graph undefined once its context has been changed, so graphs can
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any
 
 import numpy as np
 
-from fdhw.backends.tensorrt import log
+from fdhw.backends.tensorrt import library
 from fdhw.backends.tensorrt.engine import Engine
-from fdhw.backends.tensorrt.profiles import Request
-from fdhw.backends.tensorrt.signature import Signature, as_sizes
+from fdhw.backends.tensorrt.library import TrtObject, logger, required
+from fdhw.backends.tensorrt.profiles import EngineSignature, Request, as_sizes
 from fdhw.backends.tensorrt.staging import Staging
 from fdhw.cuda import DeviceArray, Graph, Stream
 from fdhw.errors import DriverError, InputError
@@ -23,29 +21,27 @@ from fdhw.host import HostArray
 from fdhw.info import TensorInfo
 from fdhw.shapes import Shape
 
-logger = logging.getLogger("fdhw.tensorrt")
-
-_MOST_PATIENCE = 64
+_MOST_RUNS_BEFORE_CAPTURE = 64
 _CAPTURE_FAILURES_ALLOWED = 2  # one may be another thread's doing
 
 
-class Lane:
+class ShapeContext:
     """Every method expects the device to be current."""
 
     def __init__(
         self,
         engine: Engine,
-        signature: Signature,
+        signature: EngineSignature,
         stream: Stream,
         scratch: DeviceArray,
         graphs: bool,
     ) -> None:
-        self.context = engine.create_context()
-        engine.flavor.set_scratch(self.context, scratch.ptr, scratch.nbytes)
+        self.native = engine.create_context()
+        engine.flavor.set_scratch(self.native, scratch.ptr, scratch.nbytes)
         self._engine, self._signature, self._stream = engine, signature, stream
         self._names = [info.name for info in (*signature.inputs, *signature.outputs)]
         self._captures_left = _CAPTURE_FAILURES_ALLOWED if graphs else 0
-        self._allocator: Any = None
+        self._allocator: TrtObject = None
         self._allocated: set[str] = set()  # the outputs that have the allocator
         self._bound: dict[str, int] = {}
         self._graph: Graph | None = None
@@ -60,23 +56,23 @@ class Lane:
         self.staging: Staging | None = None
         self._addresses: Sequence[int] | None = None
         self._replays = False
-        self._runs, self._patience = 0, 1
+        self._runs, self._runs_before_capture = 0, 1
 
     def configure(self, request: Request, profile: int) -> None:
         """Set the input shapes and shape tensors, and learn the outputs' shapes."""
-        context, stream = self.context, self._stream
+        context, stream = self.native, self._stream
         if self._graph is not None or self.host_arrays:
             stream.synchronize()
         self.drop_graph()
         self._forget()
-        log.take_errors()
+        library.take_errors()
         if context.active_optimization_profile != profile:
             try:
                 switched = context.set_optimization_profile_async(profile, stream.handle)
             except RuntimeError:
                 switched = False
             if not switched:
-                raise log.call_failed("set_optimization_profile_async")
+                raise library.call_failed("set_optimization_profile_async")
             self._bound.clear()
         inputs = []
         for info in self._signature.inputs:
@@ -85,8 +81,7 @@ class Lane:
                 self._keep_on_host(info).flat[:] = sizes
                 inputs.append(info)
                 continue
-            if not context.set_input_shape(name, sizes):
-                raise log.call_failed("set_input_shape")
+            required(context.set_input_shape(name, sizes), "set_input_shape")
             inputs.append(TensorInfo(name, sizes, info.dtype))
             if name in self._engine.on_host:
                 self._keep_on_host(inputs[-1])
@@ -108,7 +103,7 @@ class Lane:
                 self._bind(addresses)
             # TensorRT finishes setting up in a first run, which cannot be part of a graph.
             self._runs += 1
-            if self._runs > self._patience and self._captures_left and self.regular:
+            if self._runs > self._runs_before_capture and self._captures_left and self.regular:
                 self._capture(staging)
         if self._replays and self._graph is not None:
             self._graph.enqueue(self._stream.queue, wait)  # the backend holds both
@@ -161,18 +156,18 @@ class Lane:
             if info.name in self._engine.on_host:  # or infer_shapes writes to its old address
                 self._set_address(info.name, 0)
         try:
-            unspecified = self.context.infer_shapes()
+            unspecified = self.native.infer_shapes()
         except RuntimeError as error:
             raise InputError(
-                f"the model cannot run on {_listed(request)}: {log.take_errors() or error}"
+                f"the model cannot run on {_listed(request)}: {library.take_errors() or error}"
             ) from None
         if unspecified:
-            raise log.call_failed("infer_shapes", f"it lacks the shapes of {unspecified}")
+            raise library.call_failed("infer_shapes", f"it lacks the shapes of {unspecified}")
         outputs = []
         for info in self._signature.outputs:
-            shape = as_sizes(self.context.get_tensor_shape(info.name))
+            shape = as_sizes(self.native.get_tensor_shape(info.name))
             if shape is None:
-                raise log.call_failed("get_tensor_shape", f"output {info.name!r} has no shape")
+                raise library.call_failed("get_tensor_shape", f"output {info.name!r} has no shape")
             outputs.append(TensorInfo(info.name, shape, info.dtype))
         return outputs
 
@@ -181,8 +176,10 @@ class Lane:
             return
         if self._allocator is None:
             self._allocator = _new_allocator(self._engine, self._stream)
-        if not self.context.set_output_allocator(name, self._allocator if wanted else None):
-            raise log.call_failed("set_output_allocator")
+        required(
+            self.native.set_output_allocator(name, self._allocator if wanted else None),
+            "set_output_allocator",
+        )
         self._allocated ^= {name}
 
     def _bind(self, addresses: Sequence[int]) -> None:
@@ -195,19 +192,18 @@ class Lane:
 
     def _set_address(self, name: str, address: int) -> None:
         if self._bound.get(name) != address:
-            if not self.context.set_tensor_address(name, address):
-                raise log.call_failed("set_tensor_address")
+            required(self.native.set_tensor_address(name, address), "set_tensor_address")
             self._bound[name] = address
 
     def _execute(self, stream: Stream, staging: Staging | None) -> None:
         if staging is not None:
             staging.enqueue_upload(stream)
-        succeeded = self.context.execute_async_v3(stream.handle)
+        succeeded = self.native.execute_async_v3(stream.handle)
         if self._allocated and (error := self._allocator.take_error()):
-            log.take_errors()
+            library.take_errors()
             raise error
         if not succeeded:
-            raise log.call_failed("execute_async_v3")
+            raise library.call_failed("execute_async_v3")
         if staging is not None:
             staging.enqueue_download(stream)
 
@@ -216,13 +212,13 @@ class Lane:
         if gpu.setups:
             return
         # Addresses that keep moving must not pay for a capture each time.
-        self._patience = min(2 * self._patience, _MOST_PATIENCE)
+        self._runs_before_capture = min(2 * self._runs_before_capture, _MOST_RUNS_BEFORE_CAPTURE)
         try:
             self.drop_graph()
             # A borrowed stream may be the default one, or be in use by another thread.
             usable = Stream(own.device) if own.is_borrowed else nullcontext(own)
             with usable as stream, gpu.capture_lock:
-                if gpu.setups or not self._engine.flavor.may_capture(self.context, stream.handle):
+                if gpu.setups or not self._engine.flavor.may_capture(self.native, stream.handle):
                     return
                 with stream.capture() as graph:
                     self._execute(stream, staging)
@@ -236,8 +232,8 @@ def _listed(request: Mapping[str, Shape]) -> str:
     return ", ".join(f"{name}={sizes}" for name, sizes in request.items())
 
 
-def _new_allocator(engine: Engine, stream: Stream) -> Any:
-    """Return an ``IOutputAllocator``. It must not refer to its lane: the context keeps it alive."""
+def _new_allocator(engine: Engine, stream: Stream) -> TrtObject:
+    """Return an ``IOutputAllocator``. Its context keeps it alive, so it must not refer to that."""
 
     class Allocator(engine.flavor.trt.IOutputAllocator):  # type: ignore[misc,name-defined]
         def __init__(self, stream: Stream) -> None:
@@ -262,7 +258,7 @@ def _new_allocator(engine: Engine, stream: Stream) -> Any:
         ) -> int:
             return self.reallocate_output(tensor_name, memory, size, alignment)
 
-        def notify_shape(self, tensor_name: str, shape: Any) -> None:
+        def notify_shape(self, tensor_name: str, shape: TrtObject) -> None:
             sizes = as_sizes(shape)
             if sizes is not None and -1 not in sizes:  # TensorRT 10.16 can leave one unresolved
                 self.shapes[tensor_name] = sizes

@@ -1,0 +1,271 @@
+"""Get the engine for an ONNX model: from the cache, or by building it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from fdhw.backends.tensorrt import cache, fp16, library, profiles
+from fdhw.backends.tensorrt.engine import Engine
+from fdhw.backends.tensorrt.library import Flavor, TrtObject, logger, required
+from fdhw.backends.tensorrt.onnx import OnnxSource, file_digest
+from fdhw.backends.tensorrt.options import (
+    DEFAULT_WORKSPACE,
+    BuildOptions,
+    PluginsOption,
+    ShapesOption,
+    TensorRTOptions,
+    plugin_paths,
+)
+from fdhw.backends.tensorrt.profiles import EngineSignature, Profile, Request
+from fdhw.errors import InputError, ModelError, OutOfMemoryError
+from fdhw.formats import onnx
+from fdhw.sources import Source
+
+if TYPE_CHECKING:
+    from fdhw.cuda import Device
+
+Progress = Callable[[str, int, int], object]
+
+_BLAMES_SIZES = re.compile(
+    "profile|kMIN|kMAX|shape|dimension|volume|workspace|any implementation|out ?of ?memory",
+    re.IGNORECASE,
+)
+
+
+def build_engine(
+    source: object,
+    *,
+    shapes: ShapesOption | None = None,
+    fp16: bool = False,
+    tf32: bool = True,
+    workspace: int = DEFAULT_WORKSPACE,
+    plugins: PluginsOption = (),
+    progress: Progress | None = None,
+) -> bytes:
+    """Build an ONNX model, a path or bytes, and return the engine. TensorRT-RTX needs no GPU.
+
+    ``shapes`` must bound every input whose shape varies. ``progress(phase, done, total)`` hears
+    of each step, with counts for the whole build; an exception from it cancels the build.
+    """
+    options = BuildOptions(
+        shapes=shapes, fp16=fp16, tf32=tf32, workspace=workspace, plugins=plugins
+    )
+    source = Source(source)
+    if not onnx.recognizes(source.content()):
+        raise ModelError(f"{source} is damaged, or is not an ONNX model")
+    model = OnnxSource(source)
+    flavor = library.current(plugin_paths("plugins", options.plugins))
+    with parsed(flavor, model, options) as network:
+        profile = profiles.initial(network.signature, profiles.parse(options.shapes))
+        for name in profiles.unbounded(network.signature, profile):
+            declared = next(info.shape for info in network.signature.inputs if info.name == name)
+            varies = "values" if name in network.signature.shape_tensors else f"shape {declared}"
+            raise InputError(f"input {name!r} has varying {varies}: give its min, opt and max")
+        return network.build(profile, progress=progress)
+
+
+class Built(NamedTuple):
+    """A model's state. There is no engine while an input has no bounds."""
+
+    signature: EngineSignature
+    profiles: list[Profile]
+    engine: Engine | None
+
+
+class EngineBuilder:
+    """A model and the options to build it with. It never changes, so clones share it.
+
+    Its methods expect ``device`` to be current.
+    """
+
+    def __init__(self, flavor: Flavor, model: OnnxSource, options: TensorRTOptions) -> None:
+        self._flavor, self._model, self._options = flavor, model, options
+        self._folder = options.cache if isinstance(options.cache, Path) else None
+        self._key = self._folder and {
+            "model": model.digest(),
+            "tensorrt": str(flavor),
+            "plugins": list(map(file_digest, plugin_paths("plugins", options.plugins))),
+            "options": [options.shapes or {}, options.fp16, options.tf32, options.workspace],
+            # Whoever fixes a range must not be handed one that another run has widened.
+            "fixed": bool(options.shapes) and not options.rebuild,
+        }
+
+    def load(self, device: Device) -> Built:
+        """Return the cached engine, else a new one if every input has bounds."""
+        slot = self._slot(device)
+        with slot.locked() if slot else nullcontext():
+            entry = slot.read() if slot else None
+            if entry and (built := self._revive(entry)):
+                return built
+            with parsed(self._flavor, self._model, self._options) as network:
+                signature = network.signature
+                profile = profiles.initial(signature, profiles.parse(self._options.shapes))
+                if entry:  # its engine is stale, but its range is still what the inputs need
+                    profile = entry.profile
+                if profiles.unbounded(signature, profile):
+                    return Built(signature, [profile], None)
+                return self._build(network, profile, device, slot)
+
+    def cover(self, device: Device, profile: Profile, request: Request) -> Built:
+        """Return an engine for all of ``profile``, and for ``request``."""
+        slot = self._slot(device)
+        with slot.locked() if slot else nullcontext():
+            if slot and (entry := slot.read()):  # a clone or another process may have grown it
+                profile = profiles.union(entry.profile, profile)
+                ready = profile == entry.profile and profiles.misfit(profile, request) is None
+                if ready and (built := self._revive(entry)):
+                    return built
+            with parsed(self._flavor, self._model, self._options) as network:
+                roomy = profiles.grown(network.signature, profile, request, headroom=True)
+                exact = profiles.grown(network.signature, profile, request, headroom=False)
+                try:
+                    return self._build(network, roomy, device, slot)
+                except (ModelError, OutOfMemoryError) as error:
+                    # A build can take minutes, so it is repeated only if less room may help.
+                    reason = str(error).replace(self._model.title, "")
+                    if roomy == exact or not _BLAMES_SIZES.search(reason):
+                        raise
+                    logger.warning("building again with no headroom, after: %s", error)
+                return self._build(network, exact, device, slot)
+
+    def _slot(self, device: Device) -> cache.Slot | None:
+        if self._folder is None:
+            return None
+        return cache.Slot(self._folder, [self._key, device.name, device.compute_capability])
+
+    def _revive(self, entry: cache.Entry) -> Built | None:
+        try:
+            return self._open(entry)
+        except ModelError as error:
+            logger.warning("the cached engine will be rebuilt: %s", error)
+            return None
+
+    def _open(self, entry: cache.Entry) -> Built:
+        engine = Engine(self._flavor, entry.plan, f"the engine of {self._model.title}")
+        engine.check_supported()
+        return Built(entry.signature, [entry.profile], engine)
+
+    def _build(
+        self, network: Network, profile: Profile, device: Device, slot: cache.Slot | None
+    ) -> Built:
+        logger.info("building an engine for %s", self._model.title)
+        plan = network.build(profile, device.compute_capability)
+        entry = cache.Entry(network.signature, profile, plan)
+        built = self._open(entry)
+        if slot:
+            slot.write(entry)
+        return built
+
+
+@contextmanager
+def parsed(flavor: Flavor, model: OnnxSource, options: BuildOptions) -> Iterator[Network]:
+    """Parse a model, in half precision if the options and the flavour call for that."""
+    model.check_unchanged()
+    convert = options.fp16 and not flavor.has_fp16_flag
+    with fp16.converted(model) if convert else nullcontext((model.data, model.path)) as files:
+        yield Network(flavor, model.title, options, *files)
+
+
+class Network:
+    """A parsed model."""
+
+    def __init__(
+        self, flavor: Flavor, title: str, options: BuildOptions, data: bytes, path: Path | None
+    ) -> None:
+        self._flavor, self._title, self._options = flavor, title, options
+        self._builder = flavor.new("Builder")
+        self._network = flavor.create_network(self._builder, options.fp16)
+        self._parser = flavor.trt.OnnxParser(self._network, flavor.logger)  # owns the weights
+        with library.deferring_interrupts():
+            accepted = self._parser.parse(data, str(path)) if path else self._parser.parse(data)
+        if not accepted:
+            errors = map(self._parser.get_error, range(self._parser.num_errors))
+            logged = library.take_errors()
+            reasons = "; ".join(dict.fromkeys(map(_parser_reason, errors))) or logged
+            raise ModelError(f"{flavor} cannot parse {title}: {reasons}")
+        self.signature = EngineSignature.of_network(self._network)
+
+    def build(
+        self,
+        profile: Profile,
+        capability: tuple[int, int] | None = None,
+        progress: Progress | None = None,
+    ) -> bytes:
+        """Build for ``profile``, which bounds every input, and for a GPU of ``capability``."""
+        trt, options = self._flavor.trt, self._options
+        config = required(self._builder.create_builder_config(), "create_builder_config")
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace)
+        (config.set_flag if options.tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
+        self._flavor.configure(config, options.fp16, capability)
+        self._add_profile(config, profile)
+        with library.deferring_interrupts() as interruptions:
+            config.progress_monitor = _new_monitor(trt, progress, interruptions)
+            plan = self._builder.build_serialized_network(self._network, config)
+        if plan is None:
+            raise library.model_refused("build_serialized_network", f"cannot build {self._title}")
+        return bytes(plan)
+
+    def _add_profile(self, config: TrtObject, profile: Profile) -> None:
+        shape_tensors = self.signature.shape_tensors
+        varying = [info.name for info in self.signature.inputs if -1 in (info.shape or ())]
+        if not varying and not shape_tensors:
+            return
+        native = self._builder.create_optimization_profile()
+        for name in (*varying, *shape_tensors):
+            set_bounds = native.set_shape_input if name in shape_tensors else native.set_shape
+            try:
+                set_bounds(name, *profile[name])
+            except (RuntimeError, TypeError, ValueError) as error:
+                raise InputError(
+                    f"TensorRT refuses the range {profile[name]} of input {name!r}: "
+                    f"{library.take_errors() or error}"
+                ) from None
+        if config.add_optimization_profile(native) < 0:
+            raise library.call_failed("add_optimization_profile")
+
+
+def _parser_reason(error: TrtObject) -> str:
+    operator, node = error.node_operator(), error.node_name()
+    if not operator:
+        return str(error.desc())
+    where = f" (node {node!r})" if node else ""
+    return f"operator {operator}{where} is not supported as used ({error.desc()})"
+
+
+def _new_monitor(
+    trt: TrtObject, progress: Progress | None, interruptions: list[BaseException]
+) -> TrtObject:
+    """Return an ``IProgressMonitor`` that reports to ``progress``, and stops once interrupted."""
+
+    class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
+        root = ""
+        done = total = 0
+
+        def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
+            if parent_phase is None:
+                self.root, self.done, self.total = phase_name, 0, num_steps
+            self.report(phase_name)
+
+        def step_complete(self, phase_name: str, step: int) -> bool:
+            if phase_name == self.root:
+                self.done = step + 1
+            self.report(phase_name)
+            return not interruptions
+
+        def phase_finish(self, phase_name: str) -> None:
+            if phase_name == self.root:
+                self.done = self.total
+                self.report(phase_name)
+
+        def report(self, phase: str) -> None:
+            try:
+                if progress is not None and not interruptions:
+                    progress(phase, self.done, self.total)
+            except BaseException as error:  # TensorRT would print it and carry on
+                interruptions.append(error)
+
+    return Monitor()

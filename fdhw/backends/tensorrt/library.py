@@ -1,0 +1,264 @@
+"""Find TensorRT, hide how releases 10 and 11 and TensorRT-RTX differ, and report its errors."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import logging
+import os
+import re
+import signal
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, SupportsInt
+
+from fdhw import libraries
+from fdhw.errors import DriverError, Error, ModelError, OutOfMemoryError, UnavailableError
+
+logger = logging.getLogger("fdhw.tensorrt")
+
+TrtObject = Any  # TensorRT's module, or one of its objects: the bindings have no types
+
+_MODULES = ("tensorrt", "tensorrt_rtx")
+_VARIABLE = "FDHW_TENSORRT"
+_TURING = (7, 5)
+# By ILogger.Severity: INTERNAL_ERROR, ERROR, WARNING, INFO, VERBOSE.
+_LEVELS = (logging.CRITICAL, logging.ERROR, logging.WARNING, logging.INFO, logging.DEBUG)
+_OUT_OF_MEMORY = re.compile("out ?of ?memory|cudaErrorMemoryAllocation", re.IGNORECASE)
+
+_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Installation:
+    """The TensorRT in use: the name of its module, and its version."""
+
+    name: str
+    version: str
+
+
+class Flavor:
+    """One TensorRT module, with its logger and its stock plugins registered."""
+
+    def __init__(self, trt: TrtObject) -> None:
+        self.trt = trt
+        self.installation = Installation(trt.__name__, trt.__version__)
+        self.is_rtx = hasattr(trt, "IRuntimeCache")
+        major = trt.__version__.partition(".")[0]
+        if not self.is_rtx and major not in ("10", "11"):
+            raise UnavailableError(
+                f"{trt.__name__} {trt.__version__} is not supported: install release 10 or 11"
+            )
+        # Without the flag, a network's precision is that of its graph.
+        self.has_fp16_flag = hasattr(trt.BuilderFlag, "FP16")
+        self.logger = _new_logger(trt)
+        self._plugins: dict[str, ctypes.CDLL] = {}
+        if not trt.init_libnvinfer_plugins(self.logger, ""):
+            raise call_failed("init_libnvinfer_plugins")
+
+    def _load_plugins(self, paths: Iterable[Path]) -> None:
+        """Register each library's plugins, once, for the life of the process."""
+        for path in map(str, paths):
+            if path in self._plugins:
+                continue
+            try:
+                library = ctypes.CDLL(path)
+            except OSError as error:
+                raise UnavailableError(
+                    f"the plugin library {path} does not load: {error}"
+                ) from None
+            # One kind registers itself as it loads. The other waits to be asked for its creators.
+            if hasattr(library, "getCreators") or hasattr(library, "getPluginCreators"):
+                take_errors()
+                if self.trt.get_plugin_registry().load_library(path) is None:
+                    raise UnavailableError(
+                        f"TensorRT refuses the plugin library {path}: {call_failed('load_library')}"
+                    )
+            self._plugins[path] = library
+
+    def new(self, kind: str) -> TrtObject:
+        """Return a new ``Builder`` or ``Runtime``."""
+        take_errors()
+        try:
+            return getattr(self.trt, kind)(self.logger)
+        except TypeError as error:  # how pybind11 reports a null factory result
+            raise call_failed(kind, str(error)) from None
+
+    def create_network(self, builder: TrtObject, fp16: bool) -> TrtObject:
+        """Return a strongly typed network, unless the builder is to choose half precision."""
+        typed = getattr(self.trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
+        weak = typed is None or (fp16 and self.has_fp16_flag)
+        flags = 0 if weak else 1 << int(typed or 0)
+        return required(builder.create_network(flags), "create_network")
+
+    def configure(self, config: TrtObject, fp16: bool, capability: tuple[int, int] | None) -> None:
+        """Set the builder options that not every flavour has."""
+        trt = self.trt
+        if fp16 and self.has_fp16_flag:
+            config.set_flag(trt.BuilderFlag.FP16)
+        if self.is_rtx:
+            config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or it cannot be captured
+            if capability == _TURING:  # its portable engines leave Turing out
+                config.num_compute_capabilities = 1
+                config.set_compute_capability(trt.ComputeCapability.SM75, 0)
+
+    def context_settings(self, engine: TrtObject) -> tuple[TrtObject, ...]:
+        """Return what ``create_execution_context`` takes, and then what must live as long.
+
+        The caller provides the scratch memory, so that contexts can share it. RTX compiles
+        kernels for each new context, unless they share a runtime cache.
+        """
+        strategy = self.trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        if not self.is_rtx:
+            return (strategy,)
+        config = required(engine.create_runtime_config(), "create_runtime_config")
+        config.set_execution_context_allocation_strategy(strategy)
+        # The default, LAZY, starts on slow general kernels, which a graph would keep for good.
+        eager = self.trt.DynamicShapesKernelSpecializationStrategy.EAGER
+        config.dynamic_shapes_kernel_specialization_strategy = eager
+        cache = config.create_runtime_cache()
+        if cache is None or not config.set_runtime_cache(cache):
+            raise call_failed("set_runtime_cache")
+        return config, cache
+
+    def scratch_size(self, engine: TrtObject) -> int:
+        """Return the bytes of scratch memory that serve any of an engine's profiles."""
+        if hasattr(engine, "device_memory_size_v2"):
+            return int(engine.device_memory_size_v2)
+        return int(engine.device_memory_size)  # 10.0
+
+    def set_scratch(self, context: TrtObject, ptr: int, nbytes: int) -> None:
+        """Give a context its scratch memory."""
+        if hasattr(context, "set_device_memory"):
+            context.set_device_memory(ptr, nbytes)
+        else:
+            context.device_memory = ptr  # 10.0
+
+    def may_capture(self, context: TrtObject, stream: int) -> bool:
+        """Tell whether a capture is worth trying. Only RTX can say in advance."""
+        return not self.is_rtx or bool(context.is_stream_capturable(stream))
+
+    def aliased_input(self, engine: TrtObject, output: str) -> str | None:
+        """Return the input that an output updates in place, which recent releases can express."""
+        ask = getattr(engine, "get_aliased_input_tensor", None)
+        return None if ask is None else ask(output) or None
+
+    def __str__(self) -> str:
+        return f"{self.installation.name} {self.installation.version}"
+
+
+def current(plugins: Iterable[Path] = ()) -> Flavor:
+    """Return the TensorRT that a newly loaded model uses, with ``plugins`` registered."""
+    trt = libraries.substitute_for("tensorrt") or _import()
+    with _lock:
+        # TensorRT keeps using the first logger that it is given, so the module keeps it alive.
+        flavor: Flavor | None = getattr(trt, "_fdhw_flavor", None)
+        if flavor is None:
+            flavor = trt._fdhw_flavor = Flavor(trt)
+        flavor._load_plugins(plugins)
+        return flavor
+
+
+def installation() -> Installation:
+    """Return which TensorRT fdhw would use, or raise ``UnavailableError``. It needs no GPU."""
+    return current().installation
+
+
+def _import() -> TrtObject:
+    chosen = os.environ.get(_VARIABLE)
+    if chosen and chosen not in _MODULES:
+        raise UnavailableError(f"{_VARIABLE} must be {' or '.join(_MODULES)}, not {chosen!r}")
+    names = (chosen,) if chosen else _MODULES
+    for name in names:
+        try:
+            module = importlib.import_module(name)
+        except (ImportError, OSError) as error:
+            if isinstance(error, ModuleNotFoundError) and error.name == name:
+                continue
+            raise UnavailableError(f"{name} is installed, but does not import: {error}") from error
+        if hasattr(module, "Runtime"):  # any folder of that name imports, too
+            return module
+    raise UnavailableError(
+        f"TensorRT is missing (no module {' or '.join(names)}): install fdhw's 'tensorrt' extra, "
+        "or 'tensorrt-rtx' for an RTX card"
+    )
+
+
+# TensorRT's log goes to ``logging``, and its errors are kept for the exception that follows.
+
+
+class _Recent(threading.local):
+    def __init__(self) -> None:
+        self.errors: deque[str] = deque(maxlen=8)
+
+
+_recent = _Recent()
+
+
+def _new_logger(trt: TrtObject) -> TrtObject:
+    """Return an ``ILogger`` of the module ``trt``. It must outlive all that TensorRT makes."""
+
+    class Bridge(trt.ILogger):  # type: ignore[misc]
+        def log(self, severity: SupportsInt, message: str) -> None:
+            level = _LEVELS[int(severity)]
+            if level >= logging.ERROR:
+                _recent.errors.append(message.strip())
+            logger.log(level, "%s", message)
+
+    return Bridge()
+
+
+@contextmanager
+def deferring_interrupts() -> Iterator[list[BaseException]]:
+    """Give a list of exceptions, the first of which is raised on leaving. Ctrl-C goes there.
+
+    During a long call, Python runs only in TensorRT's callbacks, whose exceptions it discards.
+    """
+    caught: list[BaseException] = []
+    takes_over = (
+        threading.current_thread() is threading.main_thread()
+        and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    )
+    if takes_over:
+        signal.signal(signal.SIGINT, lambda *_: caught.append(KeyboardInterrupt()))
+    try:
+        yield caught
+    finally:
+        if takes_over:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+    if caught:
+        take_errors()
+        raise caught[0]
+
+
+def take_errors() -> str:
+    """Return, and forget, the errors that TensorRT has logged on this thread."""
+    text = "; ".join(_recent.errors)
+    _recent.errors.clear()
+    return text
+
+
+def call_failed(function: str, detail: str = "") -> DriverError:
+    """Return the error for a call that has just failed."""
+    text = take_errors() or detail
+    kind = OutOfMemoryError if _OUT_OF_MEMORY.search(text) else DriverError
+    return kind(function, detail=text)
+
+
+def required(result: TrtObject, function: str) -> TrtObject:
+    """Return what a call gave, or raise if that is TensorRT's sign of failure."""
+    if result is None or result is False:
+        raise call_failed(function)
+    return result
+
+
+def model_refused(function: str, problem: str) -> Error:
+    """Like ``call_failed``, for a call that fails by the model's fault unless memory ran out."""
+    error = call_failed(function)
+    if isinstance(error, OutOfMemoryError):
+        return error
+    return ModelError(f"{problem}: {error}")

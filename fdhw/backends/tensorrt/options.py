@@ -1,0 +1,118 @@
+"""The options of the TensorRT backend."""
+
+# ruff: noqa: RUF009
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fdhw import files, parsing
+from fdhw.backends.tensorrt import profiles
+from fdhw.errors import InputError, UnavailableError
+from fdhw.options import Options, flag, integer, option
+from fdhw.ranges import ShapeRange
+from fdhw.shapes import MAX_BYTES
+
+if TYPE_CHECKING:
+    from fdhw.cuda import Device
+
+DEFAULT_WORKSPACE = 2**30
+
+ShapesOption = Mapping[str, Sequence[Sequence[int] | None] | ShapeRange]
+PluginsOption = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+
+def plugin_paths(name: str, given: object) -> tuple[Path, ...]:
+    """Check one path of a library, or several."""
+    several = (
+        given if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
+    )
+    paths = []
+    for value in several:
+        if not isinstance(value, str | os.PathLike):
+            raise InputError(f"{name} must be paths of shared libraries, not {value!r}")
+        if not os.path.isfile(value):
+            raise UnavailableError(f"the plugin library {os.fspath(value)!r} does not exist")
+        paths.append(Path(value).resolve())
+    return tuple(paths)
+
+
+def _cache_folder(name: str, given: object) -> Path | bool:
+    if not isinstance(given, str | os.PathLike):
+        return flag(name, given) and files.cache_dir() / "tensorrt"
+    try:
+        folder = Path(given).expanduser().absolute()
+        folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{name} must be True, False or a folder: {error}") from None
+    return folder
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildOptions(Options):
+    """The options that change an engine."""
+
+    shapes: ShapesOption | None = option(
+        None,
+        "An input's range, such as x=1x3x8x8:4x3x8x8:16x3x8x8, or its one shape. Repeatable.",
+        check=lambda _, given: profiles.parse(given) or None,
+        spelling="--shape",
+        metavar="NAME=MIN:OPT:MAX",
+        parse=parsing.by_name(parsing.shape_range, str.rpartition),
+        repeats=True,
+    )
+    fp16: bool = option(False, "Compute in half precision.", check=flag)
+    tf32: bool = option(
+        True, "Allow or forbid TF32 arithmetic.", check=flag, spelling="--tf32/--no-tf32"
+    )
+    workspace: int = option(
+        DEFAULT_WORKSPACE,
+        "The builder's memory limit, such as 2G.",
+        check=partial(integer, maximum=MAX_BYTES),
+        metavar="SIZE",
+        parse=parsing.byte_size,
+    )
+    plugins: PluginsOption = option(
+        (),
+        "A plugin library. Repeatable.",
+        check=plugin_paths,
+        spelling="--plugin",
+        metavar="FILE",
+        parse=tuple,
+        repeats=True,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorRTOptions(BuildOptions):
+    """What ``TensorRTBackend`` takes."""
+
+    device: int | str | Device = option(0, clones=True)
+    stream: object = option(None, clones=True)
+    cache: bool | str | os.PathLike[str] = option(
+        True,
+        "Keep built engines, and use those kept.",
+        check=_cache_folder,
+        spelling="--cache/--no-cache",
+    )
+    rebuild: bool = option(
+        True,
+        "Build again for an input that is out of range.",
+        check=flag,
+        spelling="--rebuild/--no-rebuild",
+    )
+    cuda_graph: bool = option(
+        True,
+        "Replay repeated shapes as CUDA graphs.",
+        check=flag,
+        spelling="--cuda-graph/--no-cuda-graph",
+    )
+    allow_host_code: bool = option(
+        False, "Load an engine that carries code. Trust its maker.", check=flag
+    )
+    cast: bool = option(False, check=flag)
