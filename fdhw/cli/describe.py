@@ -69,7 +69,7 @@ def _network(network: fdhw.NetworkInfo) -> Iterator[str]:
 
 
 def _fluid_contents(metadata: dict[str, Any]) -> Iterator[str]:
-    """Take the operators and the parameters out of ``metadata``, and list them."""
+    """Take what is particular to Fluid out of ``metadata``, and list it."""
     operators, parameters = metadata.pop("operators"), metadata.pop("parameters")
     yield from ("", f"Operators ({sum(operators.values())})", *table(operators.items(), 2))
     rows = [
@@ -78,6 +78,10 @@ def _fluid_contents(metadata: dict[str, Any]) -> Iterator[str]:
     ]
     total = size_text(metadata.pop("parameter_bytes"))
     yield from ("", f"Parameters ({len(rows)}, {total})", *table(rows, 2))
+    if rewrites := metadata.pop("rewrites"):
+        yield from ("", "Rewrites", *table(rewrites.items(), 2))
+    yield from ("", f"paddle-mobile {'can' if metadata.pop('runs') else 'cannot'} run this model.")
+    yield from (f"  {obstacle}" for obstacle in metadata.pop("obstacles"))
 
 
 def _quantization(quantization: fdhw.Quantization | None) -> str:

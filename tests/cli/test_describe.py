@@ -40,6 +40,14 @@ def test_inspect_shows_a_fluid_models_operators_and_parameters(cli):
     assert cli.json("inspect", DIGITS / "fluid")["metadata"]["parameter_bytes"] == nbytes
 
 
+def test_inspect_says_whether_paddle_mobile_runs_a_model_and_lists_every_obstacle(cli):
+    assert "paddle-mobile can run this model." in cli("inspect", DIGITS / "fluid").stdout
+    text = cli("inspect", DATA / "paddle_mobile/edge/topk_int64/combined").stdout
+    obstacles = text.partition("paddle-mobile cannot run this model.\n")[2].splitlines()
+    assert "int64" in obstacles[0]
+    assert "top_k" in obstacles[1]
+
+
 def test_inspect_onnx(cli):
     (network,) = cli.json("inspect", DIGITS / "digits.onnx")["networks"].values()
     assert network["inputs"][0]["shape"] == [-1, 1, 8, 8]
