@@ -1,0 +1,147 @@
+"""The ONNX Runtime backend. The library itself is imported only when a model is loaded."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+from collections.abc import Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from fdhw.backends.arguments import Array
+from fdhw.backends.base import Backend
+from fdhw.backends.onnxruntime.options import OnnxRuntimeOptions
+from fdhw.cpu import CpuDevice
+from fdhw.errors import DriverError, InputError, ModelError, OutOfMemoryError, UnavailableError
+from fdhw.formats import onnx, zips
+from fdhw.info import ModelInfo, NetworkInfo, TensorInfo
+from fdhw.interrupts import pass_on
+from fdhw.options import takes
+from fdhw.sources import Source
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession, NodeArg
+    from typing_extensions import Self
+
+_DTYPES = {"float": "float32", "double": "float64"}  # ONNX's other names are numpy's
+_ONLY_FATAL_LOGS = 4  # its errors are raised, and need not be printed too
+_OUT_OF_MEMORY = "Failed to allocate memory", "bad_alloc"
+
+
+class OnnxRuntimeBackend(Backend):
+    """An ONNX model on the CPU. docs/onnxruntime.md has the options."""
+
+    name = "onnxruntime"
+
+    @takes(OnnxRuntimeOptions)
+    def __init__(self, source: object, options: OnnxRuntimeOptions) -> None:
+        source = Source(source)
+        with CpuDevice.acquire(options.device) as device:
+            self._session = session = _open(source, options)
+            # ONNX Runtime gives no axes both for a scalar and for an unknown rank.
+            file = onnx.read(source.content(), str(source)) if self.recognizes(source) else None
+            tensors = (*file.inputs, *file.outputs) if file else ()
+            scalars = {info.name for info in tensors if info.shape == ()}
+            inputs = [_info(each, each.name in scalars) for each in session.get_inputs()]
+            outputs = [_info(each, each.name in scalars) for each in session.get_outputs()]
+            self._input_names = [info.name for info in inputs]
+            self._output_names = [info.name for info in outputs]
+            super().__init__(
+                inputs=inputs,
+                outputs=outputs,
+                device=device,
+                metadata=session.get_modelmeta().custom_metadata_map,
+                cast=options.cast,
+            )
+
+    @classmethod
+    def recognizes(cls, source: Source) -> bool:
+        return bool(source.head(1)) and onnx.recognizes(source.content())
+
+    @classmethod
+    def describe(cls, source: Source) -> ModelInfo:
+        model = onnx.read(source.content(), str(source))
+        network = NetworkInfo(model.inputs, model.outputs)
+        return ModelInfo("onnx", {model.name or "main": network}, metadata=model.properties)
+
+    def on_infer(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
+        feed = dict(zip(self._input_names, inputs, strict=True))
+        try:
+            results: list[Array] = self._session.run(self._output_names, feed)
+        except Exception as error:  # its exceptions have no common base
+            pass_on(error)
+            kind = OutOfMemoryError if _is_out_of_memory(error) else DriverError
+            raise kind("InferenceSession.run", detail=str(error)) from error
+        return results
+
+    def on_clone(self) -> Self:
+        twin = self.blank_clone()  # one session may run on many threads at once
+        inputs, outputs = self.declared_tensors
+        Backend.__init__(
+            twin,
+            inputs=inputs.infos,
+            outputs=outputs.infos,
+            device=self.device,
+            metadata=self.metadata,
+            cast=inputs.cast,
+        )
+        return twin
+
+    def on_close(self) -> None:
+        del self._session
+
+    def disown(self) -> None:
+        # Freeing a session joins its threads, which a forked child does not have.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(vars(self).get("_session")))
+        super().disown()
+
+
+def library() -> ModuleType:
+    """Return the ``onnxruntime`` module, which the ``onnxruntime-gpu`` package has too."""
+    try:
+        return importlib.import_module("onnxruntime")
+    except (ImportError, OSError) as error:
+        pass_on(error)
+        raise UnavailableError(
+            f"ONNX Runtime does not import ({error}): install fdhw's 'onnxruntime' extra, or run "
+            "'pip install onnxruntime'"
+        ) from error
+
+
+def _open(source: Source, options: OnnxRuntimeOptions) -> InferenceSession:
+    source.content()  # which refuses a folder or a live object
+    runtime = library()
+    settings = runtime.SessionOptions()
+    settings.intra_op_num_threads = options.threads
+    settings.log_severity_level = _ONLY_FATAL_LOGS
+    # Its threads would spin after a run, on the cores that the caller's next step needs.
+    settings.add_session_config_entry("session.force_spinning_stop", "1")
+    if not options.optimize:
+        settings.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    model = zips.as_bytes(source) if source.path is None else str(source.path)
+    try:
+        # With its fallback on, it prints a failure and then tries again.
+        return runtime.InferenceSession(
+            model, settings, ["CPUExecutionProvider"], enable_fallback=0
+        )
+    except Exception as error:
+        pass_on(error)
+        if _is_out_of_memory(error):
+            raise OutOfMemoryError("InferenceSession", detail=str(error)) from error
+        raise ModelError(f"ONNX Runtime cannot load {source}: {error}") from error
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or any(words in str(error) for words in _OUT_OF_MEMORY)
+
+
+def _info(tensor: NodeArg, is_scalar: bool) -> TensorInfo:
+    element = tensor.type.removeprefix("tensor(").removesuffix(")")
+    shape = [size if isinstance(size, int) else -1 for size in tensor.shape]
+    try:
+        dtype = _DTYPES.get(element, element)
+        return TensorInfo(tensor.name, shape if shape or is_scalar else None, dtype)
+    except InputError:
+        raise ModelError(
+            f"{tensor.name!r} is not a tensor of numbers: its type is {tensor.type}"
+        ) from None
