@@ -175,6 +175,8 @@ bool bmrt_launch_tensor_multi_cores(void *runtime, const char *network, const bm
                                     int core_num);
 
 /* Only in some releases. */
+bool bmrt_pre_alloc_neuron_multi_cores(void *runtime, const char *network, int stage,
+                                       const int *cores, int core_num);
 bool bmrt_get_bmodel_data_info(const void *data, size_t size, bm_memory_needs_t *needs);
 bool bmrt_load_bmodel_data_with_mem(void *runtime, const void *data, size_t size,
                                     bm_memory_needs_t *memory);

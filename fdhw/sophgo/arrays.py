@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from fdhw import arrays
 from fdhw.host import HostArray
-from fdhw.sophgo.link import Descriptor, Link
+from fdhw.sophgo.link import Block
+from fdhw.sophgo.loader import CData
 from fdhw.sophgo.mapping import mapped
 
 if TYPE_CHECKING:
@@ -16,18 +17,16 @@ if TYPE_CHECKING:
     from fdhw.sophgo.device import Device
 
 
-class Block(arrays.Memory):
-    """Memory that bmlib allocated. ``give_back`` frees it, or returns it to a pool."""
+class OwnMemory(arrays.Memory):
+    """Memory that bmlib allocated. ``give_back`` frees it, or returns it to a cache."""
 
-    def __init__(
-        self, device: Device, descriptor: Descriptor, give_back: Callable[[Descriptor], None]
-    ) -> None:
-        self.descriptor = descriptor
+    def __init__(self, device: Device, block: Block, give_back: Callable[[Block], None]) -> None:
+        self.block = block
         self._give_back = give_back
-        super().__init__(device, descriptor.address, descriptor.size)
+        super().__init__(device, block.address, block.size)
 
     def on_release(self) -> None:
-        self._give_back(self.descriptor)
+        self._give_back(self.block)
 
 
 class DeviceArray(arrays.DeviceArray):
@@ -35,13 +34,16 @@ class DeviceArray(arrays.DeviceArray):
 
     __slots__ = ()
 
-    _device: Device
+    if TYPE_CHECKING:
+
+        @property
+        def device(self) -> Device: ...
 
     @property
-    def descriptor(self) -> Descriptor:
+    def descriptor(self) -> CData:
         """A ``bm_device_mem_t`` of exactly these bytes, for raw calls. Do not free it."""
         self.memory.check_open()
-        return self._describe()
+        return descriptor_of(self.device, self)
 
     def map(self) -> AbstractContextManager[HostArray]:
         """On a SoC board, give a numpy view of this memory for a ``with`` block.
@@ -50,14 +52,12 @@ class DeviceArray(arrays.DeviceArray):
         between, the device refuses to use these bytes.
         """
         self.memory.check_open()
-        self._device._check_soc()
-        return mapped(self._link, self)
+        self.device.check_mappable()
+        return mapped(self.device.link, self)
 
-    @property
-    def _link(self) -> Link:
-        return self._device._link
 
-    def _describe(self) -> Descriptor:
-        memory = self.memory
-        block = memory.descriptor if isinstance(memory, Block) else None
-        return self._link.describe(memory.ptr + self.offset, self._nbytes, block)
+def descriptor_of(device: Device, array: arrays.DeviceArray) -> CData:
+    """Do as ``descriptor`` for a held array, which may have been closed since."""
+    memory = array.memory
+    like = memory.block.descriptor if isinstance(memory, OwnMemory) else None
+    return device.link.describe(memory.ptr + array.offset, array.nbytes, like)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, cast
 
 from fdhw import arrays, device
 from fdhw.dtypes import as_dtype
@@ -15,9 +15,9 @@ from fdhw.libraries import Library, substitute_for
 from fdhw.options import integer
 from fdhw.shapes import ShapeLike, as_shape, byte_size
 from fdhw.sophgo import loader
-from fdhw.sophgo.arrays import Block, DeviceArray
-from fdhw.sophgo.link import Descriptor, Link, device_count
-from fdhw.sophgo.status import check
+from fdhw.sophgo.arrays import DeviceArray, OwnMemory, descriptor_of
+from fdhw.sophgo.link import Link, device_count
+from fdhw.sophgo.loader import CData
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -42,22 +42,21 @@ class Device(device.Device):
         self, index: int = 0, *, simulator: str | None = None, library: LibraryOption = None
     ) -> None:
         index = integer("the device index", index, 0, 2**31 - 1)
-        self._attach(
-            Link.acquire(loader.load_library(loader.simulator_option(simulator), library), index)
-        )
+        loaded = loader.load_library(loader.simulator_option(simulator), library)
+        Link.share(loaded, index, self._attach)
 
     @classmethod
-    def from_handle(cls, handle: Any) -> Device:
+    def from_handle(cls, handle: object) -> Device:
         """Borrow a host program's ``bm_handle_t``: an address, or a CFFI or ctypes pointer.
 
         It is never freed here, and must outlive this device and any mapped view of its memory.
         """
         library = loader.library_in_use()
-        handle = _handle_address(library.ffi, handle)
-        pointer = library.ffi.cast("bm_handle_t", handle)
+        address = _handle_address(library, handle)
+        pointer = library.ffi.cast("bm_handle_t", address)
         if (index := library.lib.bm_get_devid(pointer)) < 0:
-            raise DriverError("bm_get_devid", detail=f"{handle:#x} is not an open bm_handle_t")
-        return cls._on(Link(library, index, pointer, owned=False))
+            raise DriverError("bm_get_devid", detail=f"{address:#x} is not an open bm_handle_t")
+        return cls._on(Link(library, index, pointer))
 
     @classmethod
     def discover(cls) -> list[DeviceInfo]:
@@ -66,23 +65,23 @@ class Device(device.Device):
     @property
     def chip(self) -> str:
         """The chip's name, such as ``"BM1684X"``."""
-        return self._link.chip.name
+        return self.link.chip.name
 
     @property
     def simulated(self) -> bool:
         """Whether this is Sophgo's simulator."""
-        return self._link.card.heap is not None
+        return self.link.card.heap is not None
 
     @property
     def library(self) -> Library:
         """The raw C API, for whatever is not wrapped."""
-        return self._link.library
+        return self.link.library
 
     @property
-    def handle(self) -> Any:
+    def handle(self) -> CData:
         """The ``bm_handle_t``, for raw calls. Do not free it."""
         self.check_open()
-        return self._link.handle
+        return self.link.handle
 
     @property
     def sdk_version(self) -> str | None:
@@ -108,19 +107,16 @@ class Device(device.Device):
     def synchronize(self) -> None:
         """Wait for the launches of every thread, raw ones through this handle included."""
         with self.held():
-            card = self._link.card
-            if any(queue.started > queue.finished for queue in card.queues):
-                card.wait()
-            else:
-                # Not bm_thread_sync, which is fatal on a thread that has launched nothing.
-                check("bm_handle_sync", self._link.lib.bm_handle_sync(self._link.handle))
+            card = self.link.card
+            if card.shim.fdhw_sophgo_wait_for_handle(card.native, self.link.handle):
+                raise card.failure()
 
     def wrap(
-        self, ptr: Any, shape: ShapeLike, dtype: DTypeLike, *, owner: object = None
+        self, ptr: int | CData, shape: ShapeLike, dtype: DTypeLike, *, owner: object = None
     ) -> DeviceArray:
         """Describe someone else's memory, given as an address or as a ``bm_device_mem_t``."""
-        if isinstance(ptr, self._link.ffi.CData) and hasattr(ptr, "address"):
-            described: Descriptor = ptr
+        if isinstance(ptr, self.link.ffi.CData) and hasattr(ptr, "address"):
+            described: CData = ptr
             if described.flags & _MEMORY_KIND:
                 raise InputError("this bm_device_mem_t is not of device memory")
             needed = byte_size(as_shape(shape), as_dtype(dtype).itemsize)
@@ -132,7 +128,13 @@ class Device(device.Device):
     if TYPE_CHECKING:
 
         def empty(self, shape: ShapeLike, dtype: DTypeLike) -> DeviceArray: ...
-        def upload(self, array: Any) -> DeviceArray: ...
+        def upload(self, array: object) -> DeviceArray: ...
+
+    def neighbour(self, index: int) -> Device:
+        """Open another device of this one's library, which closes with the last backend on it."""
+        other = Link.share(self.link.library, index, self._on)
+        other.closes_when_unused = True
+        return other
 
     @classmethod
     def _on(cls, link: Link) -> Device:
@@ -141,21 +143,22 @@ class Device(device.Device):
         return new
 
     def _attach(self, link: Link) -> None:
-        self._link = link
+        self.link = link
         name = link.chip.name + (" (simulated)" if self.simulated else "")
-        super().__init__(link.index, name, None, space=link.card)
+        try:
+            super().__init__(link.index, name, None, space=link.card, parent=link)
+        finally:
+            link.close_when_empty()
         # The simulator reports success here and fills nothing in.
         usage = link.query("bm_get_stat", "bm_dev_stat_t")
         self.memory = usage.mem_total * 2**20 if usage is not None and usage.mem_total > 0 else None
 
-    def on_release(self) -> None:
-        self._link.release()
-
-    def _query(self, function: str, struct: str) -> Any:
+    def _query(self, function: str, struct: str) -> CData:
         with self.held():
-            return self._link.query(function, struct)
+            return self.link.query(function, struct)
 
-    def _check_soc(self) -> None:
+    def check_mappable(self) -> None:
+        """Raise unless the host can map this device's memory."""
         if not self.soc:
             raise UnavailableError(
                 f"{self} is in PCIe mode, and only a SoC board can map device memory; "
@@ -165,56 +168,59 @@ class Device(device.Device):
     def on_allocate(self, nbytes: int) -> arrays.Memory:
         if not nbytes:
             return arrays.Memory(self, 0, 0)
-        return Block(self, self._link.allocate(nbytes), self._link.free)
+        link = self.link
+        return OwnMemory(self, link.allocate(nbytes), lambda block: link.free([block]))
 
-    def on_initialize(self, target: Any, source: HostArray | arrays.DeviceArray) -> None:
+    def on_initialize(
+        self, target: arrays.DeviceArray, source: HostArray | arrays.DeviceArray
+    ) -> None:
         if isinstance(source, arrays.DeviceArray) or not source.size:
             target.copy_from(source)
             return
         with target.memory.held():  # with no wait, so that an upload overlaps with a launch
-            self._link.write(target._describe(), cleaned(source, target.dtype), target.nbytes)
+            self.link.write(descriptor_of(self, target), cleaned(source, target.dtype))
 
     def on_borrow(self, ptr: int, nbytes: int, owner: object) -> arrays.Memory:
-        heap = self._link.card.heap
+        heap = self.link.card.heap
         if nbytes and heap is not None and not heap.start <= ptr <= heap.end - nbytes:
             raise InputError(f"the {nbytes:,} bytes at {ptr:#x} are not in the simulator's memory")
         return _Borrowed(self, ptr, nbytes, owner)
 
     def on_write(self, target: arrays.DeviceArray, source: HostArray) -> None:
-        self._link.write(self._settled(target), source, target._nbytes)
+        self.link.write(self._settled(target), source)
 
     def on_read(self, source: arrays.DeviceArray, target: HostArray) -> None:
-        self._link.read(self._settled(source), target, source._nbytes)
+        self.link.read(self._settled(source), target)
 
     def on_copy(self, target: arrays.DeviceArray, source: arrays.DeviceArray) -> None:
-        self._link.copy(self._settled(target), self._settled(source), target._nbytes)
+        self.link.copy(self._settled(target), self._settled(source))
 
     def on_fill(self, target: arrays.DeviceArray, pattern: bytes) -> None:
-        self._link.fill(self._settled(target), pattern)
+        self.link.fill(self._settled(target), pattern)
 
-    def _settled(self, array: Any) -> Descriptor:
+    def _settled(self, array: arrays.DeviceArray) -> CData:
         """Return an array's descriptor, once no launch can be using it."""
-        card = self._link.card
+        card = self.link.card
         if card.mapped:
             card.check_unmapped(array.ptr, array.nbytes)
         card.wait()
-        return array._describe()
+        return descriptor_of(self, array)
 
 
 class _Borrowed(arrays.Memory):
     """Someone else's memory. Its owner may free it once no launch of ours is using it."""
 
     def __init__(self, parent: Device, ptr: int, nbytes: int, owner: object) -> None:
-        self._card = parent._link.card
+        self._card = parent.link.card
         super().__init__(parent, ptr, nbytes, owner)
 
     def on_release(self) -> None:
-        with self._card.idle():
-            super().on_release()
+        self._card.wait_to_free()
+        super().on_release()
 
 
-def _handle_address(ffi: Any, handle: Any) -> int:
-    indirect = False
+def _handle_address(library: Library, handle: object) -> int:
+    ffi, indirect = library.ffi, False
     if isinstance(handle, ffi.CData) and ffi.typeof(handle).kind in ("pointer", "array"):
         indirect = ffi.typeof(handle).item.kind == "pointer"
         handle = int(ffi.cast("uintptr_t", handle))
@@ -245,6 +251,6 @@ def devices(*, simulator: str | None = None, library: LibraryOption = None) -> l
         return []
     found = []
     for index in range(count):
-        with Device._on(Link.acquire(loaded, index)) as opened:
+        with Link.share(loaded, index, Device._on) as opened:
             found.append(opened.info)
     return found

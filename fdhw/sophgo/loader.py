@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import re
 import threading
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -35,18 +36,36 @@ _ADVICE = (
     "or use the simulator (simulator=True, or --simulator)"
 )
 
+CData = Any  # a CFFI pointer or struct
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SophgoLibrary(Library):
+    """libbmrt and bmlib, with the shim through which the calls that can throw or wait go."""
+
+    shim: Library
+
+
 _lock = threading.Lock()
-_loaded: Library | None = None
+_loaded: SophgoLibrary | None = None
 
 
-def load_library(simulator: str | None = None, library: Any = None) -> Library:
+def open_shim() -> Library:
+    """Load ``drivers/sophgo_shim.cpp``."""
+    ffi = libraries.declarations("sophgo_shim")
+    return libraries.open_library(ffi, libraries.NATIVE_DIR / "libfdhw_sophgo_shim.so")
+
+
+def load_library(simulator: str | None = None, library: object = None) -> SophgoLibrary:
     """Return the library that the options, the environment or the usual places lead to."""
     if simulator is not None and library is not None:
         raise InputError("give either simulator= or library=, not both")
     chosen = libraries.chosen_path(library, "FDHW_SOPHGO_DIR")
-    substitute: Library | None = libraries.substitute_for("sophgo")
+    substitute: SophgoLibrary | None = libraries.substitute_for("sophgo")
     if substitute is not None:
         return substitute
+    if os.environ.get("FDHW_STUB") == "sophgo":  # that command's library outranks the options too
+        simulator, chosen = None, libraries.chosen_path(None, "FDHW_SOPHGO_DIR")
     with _lock:
         if simulator is not None:
             return _open(_runtime_in(simulators.folder(simulator), "the simulator's cache"))
@@ -55,9 +74,9 @@ def load_library(simulator: str | None = None, library: Any = None) -> Library:
         return _open(_usual_runtime())
 
 
-def library_in_use() -> Library:
+def library_in_use() -> SophgoLibrary:
     """Return the library that this process has already loaded, to which its handles belong."""
-    substitute: Library | None = libraries.substitute_for("sophgo")
+    substitute: SophgoLibrary | None = libraries.substitute_for("sophgo")
     if substitute is not None:
         return substitute
     with _lock:
@@ -130,7 +149,7 @@ def _runtime_in(place: Path, origin: str) -> Path:
     return runtime
 
 
-def _open(runtime: Path) -> Library:
+def _open(runtime: Path) -> SophgoLibrary:
     global _loaded
     runtime = runtime.parent.resolve() / runtime.name
     bmlib = _first_file(runtime.parent, _BMLIB_NAMES)
@@ -148,7 +167,7 @@ def _open(runtime: Path) -> Library:
     ffi = libraries.declarations("sophgo")
     if bmlib is not None:  # the SDK's libbmrt does not look beside itself
         libraries.open_library(ffi, bmlib)
-    library = libraries.open_library(ffi, runtime)
+    library = SophgoLibrary(libraries.open_library(ffi, runtime).lib, ffi, runtime, open_shim())
     library.require("Sophgo runtime", *_REQUIRED)
     if library.has("BMRT_LOG_LEVEL_THRESHOLD") and "BMRT_LOG_VERSION" not in os.environ:
         # Some releases print progress on stdout. The lines that explain a failure are kept.

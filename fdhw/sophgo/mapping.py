@@ -32,7 +32,7 @@ class _Mapping(Resource):
         size = self._skipped + array.nbytes
         if size > _MAX_BYTES:
             raise InputError(f"bmlib maps less than 2 GiB at once, not {size:,} bytes; map a slice")
-        pages = link.describe(array.ptr - self._skipped, size, array._describe())
+        pages = link.describe(array.ptr - self._skipped, size, array.descriptor)
         self._pages = link.ffi.new("bm_device_mem_t *", pages)
         host = link.ffi.new("unsigned long long *")
         self.memory.hold()

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
 from fdhw.errors import DriverError, InputError, ModelError
 from fdhw.formats.bmodel import BModel, Network, Stage, Tensor
 from fdhw.resources import Resource
+from fdhw.sophgo.card import logger
 from fdhw.sophgo.device import Device
-from fdhw.sophgo.link import Descriptor
+from fdhw.sophgo.link import Block
+from fdhw.sophgo.loader import CData
 
 _RUNTIME_OVERHEAD = 2**20  # a generous bound on what a network takes beyond its file's figures
 # The parts of bm_memory_needs_t that we provide: all but the weights. Given memory for those, the
@@ -18,10 +19,7 @@ _OWN_PARTS = (0, 1, 2, 4)
 
 
 class Runtime(Resource):
-    """A bmodel on a device.
-
-    Its maker has the first share, and other users call ``share``. The last ``unshare`` closes it.
-    """
+    """A bmodel on a device. It closes with the last of its ``users``, which are ids."""
 
     noun = "Sophgo runtime"
 
@@ -29,7 +27,7 @@ class Runtime(Resource):
         self, device: Device, model: BModel, data: memoryview, label: str, *, share_memory: bool
     ) -> None:
         """Load ``data``, which ``model`` was read from. The runtime keeps no pointer into it."""
-        link = device._link
+        link = device.link
         if not link.chip.runs(model.chip):
             raise ModelError(
                 f"{label} is compiled for the {model.chip}, but {device} is a {device.chip}"
@@ -40,26 +38,21 @@ class Runtime(Resource):
             )
         self.device, self.link, self.model = device, link, model
         self.share_memory = share_memory
-        self.pointer: Any = link.ffi.NULL
-        self._users: list[None] = []
-        self._blocks: list[Descriptor] = []
+        self.pointer = link.ffi.new("void **")
+        link.runtimes.add(self.pointer)
+        self.users: set[int] = set()
+        self._blocks: list[Block] = []
         super().__init__(device)
-        self.share()
         try:
             self._load(data, label)
         except BaseException:
-            self.unshare()
+            self.close()
             raise
 
-    def share(self) -> None:
-        self.hold()
-        self._users.append(None)
-
-    def unshare(self) -> None:
-        self._users.pop()
-        if not self._users:
+    def remove_user(self, user: object) -> None:
+        self.users.discard(id(user))
+        if not self.users:
             self.close()
-        self.drop()
 
     def network(self, name: str) -> Network:
         """Return a network as the runtime has it, with the facts that only the file gives."""
@@ -74,7 +67,7 @@ class Runtime(Resource):
             ),
         )
 
-    def io_memory(self, name: str, stage: int) -> tuple[list[Descriptor], list[Descriptor]]:
+    def io_memory(self, name: str, stage: int) -> tuple[list[CData], list[CData]]:
         """Return the runtime's own input and output memory. It needs the newer layout."""
         info = self._info(name)
         own = self._stages(info)[stage]
@@ -82,29 +75,26 @@ class Runtime(Resource):
 
     def _load(self, data: memoryview, label: str) -> None:
         lib, ffi, card = self.link.lib, self.link.ffi, self.link.card
-        # The library keeps a device's weights and scratch in tables that it does not lock.
         with card.lock, ffi.from_buffer(data) as raw:
-            card.wait()
             memory = self._own_memory(raw, label) if self._would_disturb_another() else None
             if card.heap is not None:
                 card.heap.add_runtime(id(self), self._footprint())
             if memory is None:
                 card.pooled.add(id(self))
-            self.pointer = lib.bmrt_create(self.link.handle)
-            if not self.pointer:
-                raise DriverError("bmrt_create")
-            if self.share_memory:
-                lib.bmrt_set_flags(self.pointer, lib.BM_RUNTIME_SHARE_MEM)
-            function, arguments = "bmrt_load_bmodel_data", [self.pointer, raw, len(data)]
-            if memory is not None:
-                function, arguments = f"{function}_with_mem", [*arguments, memory]
-            loaded = getattr(lib, function)(*arguments)
-        if not loaded:
-            raise DriverError(
-                function,
-                detail=f"the runtime refused {label}, which is for the {self.model.chip}; "
-                "the device may be full, or its SDK older than the model's compiler",
-            )
+            flags = lib.BM_RUNTIME_SHARE_MEM * self.share_memory
+            if card.shim.fdhw_sophgo_load(
+                card.native,
+                self.link.handle,
+                self.pointer,
+                flags,
+                raw,
+                len(raw),
+                memory or ffi.NULL,
+            ):
+                raise card.failure(
+                    f"the runtime refused {label}, which is for the {self.model.chip}; "
+                    "the device may be full, or its SDK older than the model's compiler"
+                )
         if missing := self.model.networks.keys() - self._network_names():
             raise ModelError(f"the runtime did not load network {min(missing)!r} of {label}")
 
@@ -117,11 +107,12 @@ class Runtime(Resource):
         pools = self.link.library.has("_ZN9bmruntime13ComputeMemory4SyncEj")
         return pools and bool(self.link.card.pooled)
 
-    def _own_memory(self, raw: Any, label: str) -> Any:
+    def _own_memory(self, raw: CData, label: str) -> CData:
         """Allocate what the model needs beside its weights, to keep it out of the shared block."""
         needs = self.link.ffi.new("bm_memory_needs_t *")
-        if not self.link.lib.bmrt_get_bmodel_data_info(raw, len(raw), needs):
-            raise DriverError("bmrt_get_bmodel_data_info", detail=f"for {label}")
+        card = self.link.card
+        if card.shim.fdhw_sophgo_measure(card.native, raw, len(raw), needs):
+            raise card.failure(f"for {label}")
         for part in (needs.parts[place] for place in _OWN_PARTS):
             if (nbytes := part.size * max(part.number, 1)) > Device.max_bytes:
                 raise ModelError(
@@ -142,9 +133,9 @@ class Runtime(Resource):
 
     def _network_names(self) -> set[str]:
         lib, ffi = self.link.lib, self.link.ffi
-        count = lib.bmrt_get_network_number(self.pointer)
+        count = lib.bmrt_get_network_number(self.pointer[0])
         names = ffi.new("const char ***")
-        lib.bmrt_get_network_names(self.pointer, names)
+        lib.bmrt_get_network_names(self.pointer[0], names)
         if not names[0]:
             raise DriverError("bmrt_get_network_names")
         try:
@@ -152,18 +143,18 @@ class Runtime(Resource):
         finally:
             ffi.dlopen(None).free(names[0])
 
-    def _info(self, name: str) -> Any:
-        info = self.link.lib.bmrt_get_network_info(self.pointer, name.encode())
+    def _info(self, name: str) -> CData:
+        info = self.link.lib.bmrt_get_network_info(self.pointer[0], name.encode())
         if not info:
             raise DriverError("bmrt_get_network_info", detail=f"for network {name!r}")
         return info
 
-    def _stages(self, info: Any) -> Any:
+    def _stages(self, info: CData) -> CData:
         # The wrong stride would silently give another stage's shapes.
         struct = "bm_stage_info_t *" if self.link.new_layout else "bm_stage_info_small_t *"
         return self.link.ffi.cast(struct, info.stages)
 
-    def _tensors(self, info: Any, stage: Any, side: str) -> tuple[Tensor, ...]:
+    def _tensors(self, info: CData, stage: CData, side: str) -> tuple[Tensor, ...]:
         names, dtypes, scales, zero_points = (
             getattr(info, f"{side}_{field}")
             for field in ("names", "dtypes", "scales", "zero_point")
@@ -188,11 +179,12 @@ class Runtime(Resource):
 
     def on_release(self) -> None:
         card = self.link.card
-        with card.idle():
-            if self.pointer:
-                self.link.lib.bmrt_destroy(self.pointer)
+        with card.lock:
+            failed = card.shim.fdhw_sophgo_destroy(card.native, self.pointer)
+            if failed:
+                logger.warning("%s, while closing a model", str(card.failure()))
+            self.link.runtimes.discard(self.pointer)
             card.pooled.discard(id(self))
             if card.heap is not None:
                 card.heap.remove_runtime(id(self))
-            for block in self._blocks:
-                self.link.free(block)
+            self.link.free(self._blocks)

@@ -46,7 +46,7 @@ class SimulatedHeap:
         self._top = max(self._top, end)
 
     def remove(self, address: int) -> None:
-        del self._blocks[address]
+        self._blocks.pop(address, None)
 
     def add_runtime(self, key: object, nbytes: int) -> None:
         """Set aside what a runtime may allocate: in the gaps, or right above everything else."""

@@ -24,10 +24,10 @@ _NAMES = dict(
 )
 
 
-def failure(function: str, status: int, detail: str = "") -> DriverError:
+def failure(function: str, status: int | None, detail: str = "") -> DriverError:
     """Return the error for a call that did not succeed."""
     kind = OutOfMemoryError if status == NO_MEMORY else DriverError
-    return kind(function, status, _NAMES.get(status, ""), detail)
+    return kind(function, status, _NAMES.get(status or -1, ""), detail)
 
 
 def check(function: str, status: int) -> None:

@@ -15,9 +15,10 @@ from fdhw.host import HostArray
 from fdhw.info import TensorInfo
 from fdhw.libraries import Library
 from fdhw.options import flag
+from fdhw.sophgo.loader import SophgoLibrary, open_shim
 from fdhw.testing import compute
 from fdhw.testing.records import StubViolation
-from fdhw.testing.stub import Stub
+from fdhw.testing.stub import Stub, _Overlay
 
 
 class _Chip(NamedTuple):
@@ -47,6 +48,10 @@ _CALLS_BACK = (
     "bmrt_launch_tensor_ex",
     "bmrt_launch_tensor_multi_cores",
     "bmrt_load_bmodel_data",
+)
+_SHIM_CALLS_BACK = tuple(
+    f"fdhw_sophgo_{name}"
+    for name in ("copy", "destroy", "fill", "launch", "load", "wait", "wait_for_handle")
 )
 _CAN_FAIL = (
     *_CALLS_BACK,
@@ -110,7 +115,16 @@ class SophgoStub(Stub):
         controls = self._own_controls("stub_sophgo")
         self._ffi, self._controls = controls.ffi, controls.lib
         self._networks: set[str] = set()
-        return super()._open(path)
+        library, shim = super()._open(path), open_shim()
+        raising = {name: self._raising(getattr(shim.lib, name)) for name in _SHIM_CALLS_BACK}
+        self._shim = _Overlay(shim.lib, raising)
+        return SophgoLibrary(
+            library.lib, library.ffi, path, Library(self._shim, shim.ffi, shim.path)
+        )
+
+    def _announce_compute(self) -> None:
+        super()._announce_compute()
+        self._shim._show(self.compute is not None or self._log)
 
     def _on_event(self, event: int, data: Any) -> None:
         if event == self._controls.STUB_SOPHGO_LOAD:

@@ -31,19 +31,43 @@ static int tensor_count(const launch_t *launch) {
     return launch->network->input_num + launch->network->output_num;
 }
 
+/* How many queued tensors lie in each page, by its low bits, so that most copies need not search
+ * the queue. A range of many pages is only counted as wide. */
+enum { PAGE_BITS = 12, COUNTED_PAGES = 1 << 16, WIDE_PAGES = 16 };
+static int page_users[COUNTED_PAGES], wide_users;
+
+/* Adds `change` to the counts, and tells whether anything queued may overlap the range. */
+static bool count_users(range_t range, int change) {
+    uint64_t first = range.address >> PAGE_BITS;
+    uint64_t last = (range.address + range.size - !!range.size) >> PAGE_BITS;
+    if (last - first >= WIDE_PAGES) {
+        wide_users += change;
+        return true;
+    }
+    bool used = wide_users;
+    for (; first <= last; first++) used |= (page_users[first % COUNTED_PAGES] += change) != 0;
+    return used;
+}
+
 void enqueue(launch_t *launch) {
     struct queue *queue = &queues[launch->runtime->device];
     launch->number = ++launch_count;
     launch->thread = this_thread();
     *devices_used() |= UINT64_C(1) << launch->runtime->device;
     stub_retain(launch->runtime);
-    for (int i = 0; i < tensor_count(launch); i++) stub_retain(launch->ranges[i].memory);
+    for (int i = 0; i < tensor_count(launch); i++) {
+        stub_retain(launch->ranges[i].memory);
+        count_users(launch->ranges[i], 1);
+    }
     *(queue->first ? &queue->last->next : &queue->first) = launch;
     queue->last = launch;
 }
 
 static void discard(launch_t *launch) {
-    for (int i = 0; i < tensor_count(launch); i++) stub_release(launch->ranges[i].memory);
+    for (int i = 0; i < tensor_count(launch); i++) {
+        count_users(launch->ranges[i], -1);
+        stub_release(launch->ranges[i].memory);
+    }
     stub_release(launch->runtime);
     free(launch);
 }
@@ -126,7 +150,7 @@ bool run_through(stub_call_t *call, int device, uint64_t number) {
 
 /* Waits for the launch with `number`, which on one core means for all before it too. */
 static bool wait_through(stub_call_t *call, int device, int core, uint64_t number) {
-    if (!run_through(call, device, number) && !call->status) call->status = FAILURE;
+    if (!run_through(call, device, number) && !call->status) call->status = BAD_DATA;
     for (launch_t *each = queues[device].first; each && each->number <= number; each = each->next)
         if (each->has_run) each->cores &= ~(UINT64_C(1) << core);
     remove_finished(device);
@@ -181,6 +205,7 @@ bm_status_t bm_handle_sync_from_core(bm_handle_t handle, int core) {
 #endif
 
 void check_idle(stub_call_t *call, range_t range, bool writes) {
+    if (!count_users(range, 0)) return;
     for (const launch_t *each = queues[range.memory->device].first; each; each = each->next) {
         int inputs = each->network->input_num;
         for (int i = writes ? 0 : inputs; each->cores && i < tensor_count(each); i++) {

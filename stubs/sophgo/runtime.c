@@ -1,4 +1,6 @@
 /* libbmrt's runtimes, and what they tell of their networks. */
+#define _GNU_SOURCE
+#include <search.h>
 #include <stdalign.h>
 #include <stdlib.h>
 #include <string.h>
@@ -16,8 +18,11 @@ struct block {
     alignas(max_align_t) char bytes[];
 };
 
+static void leave_alone(void *network) { (void)network; }
+
 static void destroy_runtime(stub_object_t *object) {
     runtime_t *runtime = object->data;
+    tdestroy(runtime->by_name, leave_alone);
     for (struct block *each; (each = runtime->blocks); free(each)) runtime->blocks = each->next;
 }
 
@@ -82,10 +87,16 @@ bool bmrt_load_bmodel_data(void *runtime, const void *data, size_t size) {
     return load.loaded;
 }
 
+static int compare_names(const void *first, const void *second) {
+    return strcmp(((const network_t *)first)->spec.name, ((const network_t *)second)->spec.name);
+}
+
 const network_t *find_network(const stub_object_t *runtime, const char *name) {
-    const network_t *network = name ? ((runtime_t *)runtime->data)->networks : NULL;
-    while (network && strcmp(network->spec.name, name)) network = network->next;
-    return network;
+    network_t key;
+    key.spec.name = name;
+    void *tree = ((runtime_t *)runtime->data)->by_name;
+    network_t **found = name ? tfind(&key, &tree, compare_names) : NULL;
+    return found ? *found : NULL;
 }
 
 static const stub_tensor_t *tensor_at(const stub_network_t *spec, int stage, int place) {
@@ -208,9 +219,9 @@ bool stub_sophgo_add_network(uint64_t address, const stub_network_t *spec) {
 #else
     if (!add_io_memory(&call, object, network)) return false;
 #endif
-    network_t **link = &runtime->networks;
-    while (*link) link = &(*link)->next;
-    *link = network;
+    if (!tsearch(network, &runtime->by_name, compare_names)) abort();
+    *(runtime->networks ? &runtime->last_network->next : &runtime->networks) = network;
+    runtime->last_network = network;
     runtime->network_count++;
     return true;
 }

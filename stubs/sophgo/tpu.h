@@ -6,7 +6,7 @@
 #include "sophgo.h"
 #include "stub_sophgo.h"
 
-enum { SUCCESS = 0, FAILURE = 2, BAD_PARAM = 4, NO_MEMORY = 5 };
+enum { SUCCESS = 0, FAILURE = 2, BAD_PARAM = 4, NO_MEMORY = 5, BAD_DATA = 6 };
 
 #define ANY_CORES 64
 
@@ -24,7 +24,8 @@ typedef struct network {
 
 /* The `data` of a runtime. Its `user`, like that of device memory, is its handle's address. */
 typedef struct {
-    network_t *networks;
+    network_t *networks, *last_network;
+    void *by_name; /* a tsearch tree of the same networks */
     int network_count;
     uint32_t flags;
     struct block *blocks; /* all that it has allocated on the host */

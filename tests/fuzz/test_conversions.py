@@ -1,5 +1,7 @@
 """``float_io`` and ``cast``, through the stub, against plain references."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -68,3 +70,21 @@ def test_cast_agrees_with_exact_arithmetic(tpu, source, target, quantised, data)
     )
     with load_echo(tpu, x.shape, target, Quantization(0.5) if quantised else None, cast=True) as m:
         check_echo(m, x, None if guess else cast_numbers(x, target))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float16"])
+def test_float_io_converts_straight_into_out_and_allocates_nothing_large(tpu, dtype):
+    quantization = Quantization(0.5) if dtype == "int8" else None
+    x = np.resize(np.float32([1, -2.5, 3]), (4, 100_000))
+    with load_echo(tpu, x.shape, dtype, quantization, float_io=True) as model:
+        first, out = model.infer(x)["y"], np.empty_like(x)
+        assert model.infer(-x, out=out)["y"] is out
+        assert np.array_equal(first, x) and np.array_equal(out, -x)
+
+        tpu.compute = None  # which allocates
+        tracemalloc.start()
+        try:
+            model.infer(x, out=out)
+            assert tracemalloc.get_traced_memory()[1] < x.size / 4
+        finally:
+            tracemalloc.stop()

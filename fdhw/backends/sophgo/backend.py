@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from fdhw.backends.arguments import Array
 from fdhw.backends.base import Backend
 from fdhw.backends.sophgo import batching, opening
 from fdhw.backends.sophgo.float_io import FloatIO
+from fdhw.backends.sophgo.options import SophgoOptions
 from fdhw.backends.sophgo.stages import stage_for
 from fdhw.backends.timing import BenchmarkResult, Timer
 from fdhw.dtypes import SOPHGO
 from fdhw.errors import InputError, UnavailableError
 from fdhw.formats import bmodel
 from fdhw.info import ModelInfo, TensorInfo
-from fdhw.options import flag, integer
+from fdhw.options import integer, takes, takes_changes
 from fdhw.shapes import Shape
 from fdhw.sophgo import Device, DeviceArray
-from fdhw.sophgo.device import LibraryOption
-from fdhw.sophgo.launcher import Launcher
-from fdhw.sophgo.link import Link
+from fdhw.sophgo.launcher import Launch, Launcher
+from fdhw.sophgo.loader import CData
 from fdhw.sophgo.runtime import Runtime
 from fdhw.sources import Source
 
@@ -36,16 +38,6 @@ class IOBuffers(NamedTuple):
     outputs: dict[str, DeviceArray]
 
 
-class _Settings(NamedTuple):
-    """The options that a clone inherits."""
-
-    network: str | None
-    cores: int | Sequence[int] | None
-    float_io: bool
-    any_batch: bool
-    cast: bool
-
-
 class SophgoBackend(Backend):
     """One network of a bmodel, on a Sophgo TPU or its simulator.
 
@@ -56,37 +48,17 @@ class SophgoBackend(Backend):
     """
 
     name = "sophgo"
+    _launch: Launch | batching.Batches  # for the shapes that ``on_shapes`` last saw
 
-    def __init__(
-        self,
-        source: object,
-        *,
-        device: int | str | Device = 0,
-        network: str | None = None,
-        cores: int | Sequence[int] | None = None,
-        simulator: bool | str | None = False,
-        library: LibraryOption = None,
-        float_io: bool = False,
-        any_batch: bool = False,
-        share_memory: bool = False,
-        cast: bool = False,
-    ) -> None:
-        settings = _Settings(
-            network,
-            cores,
-            flag("float_io", float_io),
-            flag("any_batch", any_batch),
-            flag("cast", cast),
-        )
-        share_memory = flag("share_memory", share_memory)
+    @takes(SophgoOptions)
+    def __init__(self, source: object, options: SophgoOptions) -> None:
         file = opening.ModelFile(source)
-        file.network(network)
-        if isinstance(device, Device):
-            opening.check_device_options(device, simulator, library)
-        with Device.acquire(
-            device, simulator=file.simulated_chip(simulator), library=library
-        ) as on:
-            self._open(file, file.load(on, share_memory=share_memory), settings)
+        file.network(options.network)
+        if isinstance(options.device, Device):
+            opening.check_device_options(options.device, options.simulator, options.library)
+        chip = file.simulated_chip(options.simulator)
+        with Device.acquire(options.device, simulator=chip, library=options.library) as device:
+            self._open(file, file.load(device, share_memory=options.share_memory), options)
 
     @property
     def device(self) -> Device:
@@ -111,36 +83,12 @@ class SophgoBackend(Backend):
     @property
     def float_io(self) -> bool:
         """Whether quantised and half-precision tensors are passed as float32."""
-        return self._settings.float_io
+        return self._options.float_io
 
     @property
     def any_batch(self) -> bool:
         """Whether axis 0 is split and padded over the stages."""
-        return self._settings.any_batch
-
-    # These two first offer a call to the launcher's short cuts, which serve a loop in a few
-    # microseconds. Whatever those decline, every mistake included, takes the usual path.
-
-    def infer(self, inputs: Any, *, out: Any = None) -> dict[str, Any]:
-        if self._runs_as_given and not self.closed:
-            arrays = self._inputs.in_order(inputs)
-            targets = None if out is None else self._outputs.in_order(out, partial=True)
-            with self.call_lock, self.held():
-                results = self._launcher.run_again(arrays, targets)
-            if results is not None:
-                return self._outputs.by_name(results)
-        return self._call(self.on_infer, inputs, out, False)
-
-    __call__ = infer
-
-    def enqueue(self, inputs: Any, *, out: Any = None) -> dict[str, Any]:
-        if out is not None and self._runs_as_given and not self.closed:
-            arrays = inputs if type(inputs) is list else self._inputs.in_order(inputs)
-            targets = out if type(out) is list else self._outputs.in_order(out, partial=True)
-            with self.call_lock:
-                if not self.closed and self._launcher.enqueue_again(arrays, targets):
-                    return dict(zip(self._outputs.names, targets))  # noqa: B905 (a keyword is slow)
-        return self._call(self.on_enqueue, inputs, out, True)
+        return self._options.any_batch
 
     def io_buffers(self, stage: int = 0) -> IOBuffers:
         """Return the runtime's own memory for a stage's tensors, which a launch does not copy.
@@ -149,7 +97,7 @@ class SophgoBackend(Backend):
         """
         network, runtime = self._launcher.network, self._runtime
         tensors = network.stages[integer("stage", stage, 0, len(network.stages) - 1)]
-        with self.exclusively():
+        with self.call_lock, self.held():
             if not runtime.link.new_layout:
                 raise UnavailableError("io_buffers needs libsophon 0.5.1 or later")
             if not runtime.share_memory and network.addr_mode != bmodel.IO_ALONE:
@@ -172,104 +120,77 @@ class SophgoBackend(Backend):
 
     def on_shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
         network = self._launcher.network
-        if self._batcher is not None:
-            for label, info, shape in zip(self._inputs.labels, self.inputs, shapes, strict=True):
-                self.device.checked_size(shape, cast(Any, info.dtype), label)
-            stage = self._batcher.select(shapes)
-            results = [(shapes[0][0], *tensor.shape[1:]) for tensor in stage.outputs]
+        if self._options.any_batch:
+            for info, shape in zip(self.declared_tensors.inputs.infos, shapes, strict=True):
+                self.device.checked_size(shape, np.dtype(info.dtype), f"input {info.name!r}")
+            self._launch, results = batching.prepare(self._launcher, shapes)
         else:
             stage = stage_for(network, shapes)
-            self._launcher.select(shapes, stage)
+            self._launch = Launch(self._launcher, shapes, stage)
             results = [tensor.shape for tensor in stage.outputs]
         return results if network.fixed_outputs else [(-1,) * len(shape) for shape in results]
 
-    def on_infer(self, inputs: Sequence[Any], out: Sequence[Any]) -> Sequence[Array]:
+    def on_infer(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
         if self._floats is None:
-            return self._runner.run(inputs, out)
-        raw_out = self._floats.raw_targets(out)
-        return self._floats.decode(self._runner.run(self._floats.encode(inputs), raw_out))
+            return self._launch.run(inputs, out)
+        return self._floats.run(self._launch.run, inputs, out)
 
-    def on_enqueue(self, inputs: Sequence[Any], out: Sequence[Any]) -> Sequence[Array]:
+    def on_enqueue(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
         if self._floats is not None:
             self._floats.check_enqueue()
             inputs = self._floats.encode(inputs)
-        return self._runner.enqueue(inputs, out)
+        return self._launch.enqueue(inputs, out)
 
     def on_synchronize(self) -> None:
-        self._launcher.queue.wait()
+        self._runtime.link.card.wait(self._launcher.queue)
 
-    def on_clone(
-        self,
-        *,
-        device: int | str | Device | None = None,
-        network: str | None = None,
-        cores: int | Sequence[int] | None = None,
-        float_io: bool | None = None,
-        any_batch: bool | None = None,
-        cast: bool | None = None,
-    ) -> Self:
-        flags = {"float_io": float_io, "any_batch": any_batch, "cast": cast}
-        changes: dict[str, Any] = {
-            name: flag(name, v) for name, v in flags.items() if v is not None
-        }
-        changes |= {
-            name: v for name, v in (("network", network), ("cores", cores)) if v is not None
-        }
-        settings = self._settings._replace(**changes)
-        if (
-            cores is None
-            and self._file.network(settings.network).cores != self._launcher.network.cores
-        ):
-            settings = settings._replace(cores=None)
-        twin = type(self).__new__(type(self))
-        target = self.device if device is None else device
-        if not isinstance(target, Device):
-            index = Device.parse_index(target)
-            target = self.device
-            if index != target.index:
-                target = Device._on(Link.acquire(target.library, index))
-                target.closes_when_unused = True
-        with Device.acquire(target):
-            runtime = self._runtime
-            if target is self.device:
-                runtime.share()
-            else:
-                runtime = self._file.load(target, share_memory=runtime.share_memory)
-            twin._open(self._file, runtime, settings)
+    @takes_changes(SophgoOptions)
+    def on_clone(self, changes: dict[str, Any]) -> Self:
+        options = replace(self._options, **changes)
+        cores = self._file.network(options.network).cores
+        if "cores" not in changes and cores != self._launcher.network.cores:
+            options = replace(options, cores=None)
+        device = changes.get("device", self.device)
+        if not isinstance(device, Device):
+            index = Device.parse_index(device)
+            device = self.device if index == self.device.index else self.device.neighbour(index)
+        with Device.acquire(device):
+            twin, runtime = self.blank_clone(), self._runtime
+            if device is not self.device:
+                runtime = self._file.load(device, share_memory=runtime.share_memory)
+            twin._open(self._file, runtime, options)
         return twin
 
     def on_close(self) -> None:
         del self._file  # it may hold gigabytes, or keep the caller from closing their mmap
-        try:
-            self._launcher.close()
-        finally:
-            self._runtime.unshare()
+        self._launcher.close()
 
-    def _open(self, file: opening.ModelFile, runtime: Runtime, settings: _Settings) -> None:
-        """Finish construction, taking over the caller's share of ``runtime``."""
-        with ExitStack() as undo:
-            undo.callback(runtime.unshare)
-            network = runtime.network(file.network(settings.network).name)
-            if settings.any_batch:
+    def _open(self, file: opening.ModelFile, runtime: Runtime, options: SophgoOptions) -> None:
+        """Finish construction. If that fails, a runtime that nobody else uses is closed."""
+        launcher = None
+        try:
+            network = runtime.network(file.network(options.network).name)
+            if options.any_batch:
                 batching.check_batched(network)
-            cores = opening.chosen_cores(settings.cores, network, runtime)
-            self._launcher = Launcher(runtime, network, cores)
-            undo.callback(self._launcher.close)
-            self._file, self._runtime, self._settings = file, runtime, settings
-            self._batcher = batching.Batcher(self._launcher) if settings.any_batch else None
-            self._runner = self._batcher or self._launcher
-            self._floats = (FloatIO(network.stages[0]) or None) if settings.float_io else None
-            self._runs_as_given = network.fixed_outputs and not (self._batcher or self._floats)
-            self.may_write_over_inputs = self._launcher.may_alias and not self._batcher
+            cores = opening.chosen_cores(options.cores, network, runtime)
+            self._launcher = launcher = Launcher(runtime, network, cores)
+            self._file, self._runtime = file, runtime
+            self._options = replace(options, device=runtime.device.index)
+            self._floats = (FloatIO(network.stages[0]) or None) if options.float_io else None
+            self.may_write_over_inputs = launcher.may_alias and not options.any_batch
             inputs, outputs = self._declarations(network)
             super().__init__(
                 inputs=inputs,
                 outputs=outputs,
                 device=runtime.device,
                 metadata=runtime.model.metadata,
-                cast=settings.cast,
+                cast=options.cast,
             )
-            undo.pop_all()
+        except BaseException:
+            if launcher is not None:
+                launcher.close()
+            runtime.remove_user(launcher)
+            raise
 
     def _declarations(
         self, network: bmodel.Network
@@ -279,12 +200,12 @@ class SophgoBackend(Backend):
         outputs: Sequence[TensorInfo] = described.outputs
         if self._floats is not None:
             inputs, outputs = self._floats.inputs(inputs), self._floats.outputs(outputs)
-        if self._batcher is not None:
+        if self._options.any_batch:
             inputs, outputs = batching.with_any_batch(inputs), batching.with_any_batch(outputs)
         return inputs, outputs
 
     def _wrap(
-        self, tensors: Sequence[bmodel.Tensor], memories: Sequence[Any]
+        self, tensors: Sequence[bmodel.Tensor], memories: Sequence[CData]
     ) -> dict[str, DeviceArray]:
         arrays = {}
         for tensor, memory in zip(tensors, memories, strict=True):
@@ -296,4 +217,4 @@ class SophgoBackend(Backend):
 
     def on_benchmark(self, inputs: Sequence[Array], timer: Timer) -> BenchmarkResult:
         raw = inputs if self._floats is None else self._floats.encode(inputs)
-        return timer.measure_on_device(self, raw, self._runner.enqueue)
+        return timer.measure_on_device(self, raw, self._launch.enqueue)

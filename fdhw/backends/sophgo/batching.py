@@ -9,12 +9,15 @@ from typing import Any
 import numpy as np
 
 from fdhw.arrays import DeviceArray
+from fdhw.backends.arguments import Array
 from fdhw.backends.sophgo.stages import mismatch, stage_for, takes
+from fdhw.dtypes import SOPHGO
 from fdhw.errors import InputError, ModelError
 from fdhw.formats.bmodel import Network, Stage
+from fdhw.host import HostArray
 from fdhw.info import TensorInfo
 from fdhw.shapes import Shape
-from fdhw.sophgo.launcher import Launcher
+from fdhw.sophgo.launcher import Launch, Launcher
 
 
 @dataclass(frozen=True)
@@ -55,81 +58,76 @@ def with_any_batch(infos: Sequence[TensorInfo]) -> list[TensorInfo]:
     ]
 
 
-class Batcher:
-    """Stands in front of a ``Launcher``, and covers a batch with the fewest launches."""
-
-    def __init__(self, launcher: Launcher) -> None:
-        self._launcher = launcher
-        self._network = launcher.network
-        self._rows: list[Shape] = []  # each input's shape without axis 0
-        self._batch = 0
-        self._sizes: list[int] = []
-        self._stage = launcher.network.stages[0]
-        self._is_whole = False
-
-    def select(self, shapes: Sequence[Shape]) -> Stage:
-        """Plan for these input shapes, and return a stage that has their other axes."""
-        network = self._network
-        if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
-            raise mismatch(network, shapes, "; with any_batch, all inputs need the same axis 0")
-        stages = [
-            stage
-            for stage in network.stages
-            if all(
-                takes(network, tensor.shape, (tensor.shape[0], *shape[1:]))
-                for tensor, shape in zip(stage.inputs, shapes, strict=True)
-            )
-        ]
-        if not stages or (network.dynamic and not shapes[0][0]):
-            raise mismatch(network, shapes, "; any_batch frees axis 0 alone")
-        self._batch, self._rows = shapes[0][0], [shape[1:] for shape in shapes]
-        self._sizes = sorted(stage.inputs[0].shape[0] for stage in stages)
-        self._stage = stages[0]
-        self._is_whole = self._batch in self._sizes or (
-            network.dynamic and self._batch < self._sizes[-1]
+def prepare(launcher: Launcher, shapes: Sequence[Shape]) -> tuple[Launch | Batches, list[Shape]]:
+    """Return what runs inputs of these shapes, and the largest shapes of its results."""
+    network = launcher.network
+    if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
+        raise mismatch(network, shapes, "; with any_batch, all inputs need the same axis 0")
+    stages = [
+        stage
+        for stage in network.stages
+        if all(
+            takes(network, tensor.shape, (tensor.shape[0], *shape[1:]))
+            for tensor, shape in zip(stage.inputs, shapes, strict=True)
         )
-        if self._is_whole:
-            self._select(self._batch)
-        return self._stage
+    ]
+    batch = shapes[0][0]
+    if not stages or (network.dynamic and not batch):
+        raise mismatch(network, shapes, "; any_batch frees axis 0 alone")
+    results = [(batch, *tensor.shape[1:]) for tensor in stages[0].outputs]
+    sizes = sorted(stage.inputs[0].shape[0] for stage in stages)
+    if batch in sizes or (network.dynamic and batch < sizes[-1]):
+        return Launch(launcher, shapes, stage_for(network, shapes)), results
+    return Batches(launcher, shapes, stages[0], sizes), results
 
-    def run(self, inputs: Sequence[Any], out: Sequence[Any]) -> list[Any]:
-        if self._is_whole:
-            return self._launcher.run(inputs, out)
+
+class Batches:
+    """Covers a batch with the fewest launches. ``stage`` is one that has its other axes."""
+
+    def __init__(
+        self, launcher: Launcher, shapes: Sequence[Shape], stage: Stage, sizes: Sequence[int]
+    ) -> None:
+        self._launcher, self._outputs, self._batch = launcher, stage.outputs, shapes[0][0]
+        self._dtypes = [SOPHGO.to_numpy(tensor.dtype) for tensor in stage.outputs]
+        self._largest, rest = sizes[-1], self._batch % sizes[-1]
+        self._last = rest if launcher.network.dynamic else next(s for s in sizes if s >= rest)
+        self._launches: dict[int, Launch] = {}
+        for size in {self._largest, self._last} - {0}:
+            part = [(size, *shape[1:]) for shape in shapes]
+            self._launches[size] = Launch(launcher, part, stage_for(launcher.network, part))
+
+    def run(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
         if any(isinstance(target, DeviceArray) for target in out):
             on_device = zip(self.enqueue(inputs, out), out, strict=True)
             return [
                 result if isinstance(target, DeviceArray) else result.numpy()
                 for result, target in on_device
             ]
-        results: list[Any] = []
-        for piece, arrays in self._launches(inputs):
+        results: list[HostArray] = []
+        for piece in self._pieces():
             direct = [whole[piece.start : piece.start + piece.size] for whole in results]
-            parts = self._launcher.run(arrays, direct or [None] * len(out))
-            results = results or [
-                self._host_result(part, target) for part, target in zip(parts, out, strict=True)
-            ]
+            arrays = [self._part_of(array, piece) for array in inputs]
+            parts = self._launches[piece.size].run(arrays, direct or [None] * len(out))
+            results = results or list(map(self._host_result, parts, out))
             for place, part in enumerate(parts):
                 if not direct or part is not direct[place]:
                     self._check_part(place, part, piece, results[place])
                     results[place][piece.start : piece.start + piece.count] = part[: piece.count]
-        return results or [np.empty(shape, dtype) for shape, dtype in self._empty_results()]
+        return results or list(map(np.empty, self._result_shapes(0), self._dtypes))
 
-    def enqueue(self, inputs: Sequence[Any], out: Sequence[Any]) -> list[Any]:
-        if self._is_whole:
-            return self._launcher.enqueue(inputs, out)
+    def enqueue(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> list[DeviceArray]:
         if not self._batch:
-            return [self._launcher.device.empty(*result) for result in self._empty_results()]
+            return list(map(self._launcher.device.empty, self._result_shapes(0), self._dtypes))
         pieces = list(self._pieces())
         padded = pieces[-1].start + pieces[-1].size
-        results: list[Any] = []
-        if self._network.fixed_outputs:
-            results = [
-                self._pooled((padded, *shape[1:]), dtype) for shape, dtype in self._empty_results()
-            ]
-        for piece, arrays in self._launches(inputs):
+        results: list[DeviceArray] = []
+        if self._launcher.network.fixed_outputs:
+            results = list(map(self._pooled, self._result_shapes(padded), self._dtypes))
+        for piece in pieces:
             rows = slice(piece.start, piece.start + piece.size)
-            direct = [self._if_aligned(whole[rows]) for whole in results]
-            parts = self._launcher.enqueue(arrays, direct or [None] * len(out))
+            direct = [whole[rows] if self._is_aligned(whole[rows]) else None for whole in results]
+            arrays = [self._part_of(array, piece) for array in inputs]
+            parts = self._launches[piece.size].enqueue(arrays, direct or [None] * len(out))
             results = results or [self._pooled((padded, *p.shape[1:]), p.dtype) for p in parts]
             for place, part in enumerate(parts):
                 if not direct or part is not direct[place]:
@@ -141,59 +139,43 @@ class Batcher:
         ]
 
     def _pieces(self) -> Iterator[_Piece]:
-        largest = self._sizes[-1]
-        for start in range(0, self._batch, largest):
-            count = min(largest, self._batch - start)
-            size = count if self._network.dynamic else next(s for s in self._sizes if s >= count)
-            yield _Piece(start, count, size)
+        for start in range(0, self._batch, self._largest):
+            count = min(self._largest, self._batch - start)
+            yield _Piece(start, count, count if count == self._largest else self._last)
 
-    def _launches(self, inputs: Sequence[Any]) -> Iterator[tuple[_Piece, list[Any]]]:
-        size = None
-        for piece in self._pieces():
-            if piece.size != size:
-                self._select(size := piece.size)
-            yield piece, [self._part_of(array, piece) for array in inputs]
-
-    def _select(self, size: int) -> None:
-        shapes = [(size, *row) for row in self._rows]
-        self._launcher.select(shapes, stage_for(self._network, shapes))
-
-    def _part_of(self, array: Any, piece: _Piece) -> Any:
+    def _part_of(self, array: Array, piece: _Piece) -> Array:
         rows = array[piece.start : piece.start + piece.count]
-        if piece.count == piece.size and self._if_aligned(rows) is not None:
+        if piece.count == piece.size and self._is_aligned(rows):
             return rows
         # Zeros, since stale bytes could be an index that is out of range.
         shape = (piece.size, *array.shape[1:])
         if isinstance(array, DeviceArray):
-            padded: Any = self._pooled(shape, array.dtype)
-            padded[piece.count :].view(np.uint8).fill(0)
-            padded[: piece.count].copy_from(rows)
-        else:
-            padded = np.zeros(shape, array.dtype)
-            padded[: piece.count] = rows
+            on_device = self._pooled(shape, array.dtype)
+            on_device[piece.count :].view(np.uint8).fill(0)
+            on_device[: piece.count].copy_from(rows)
+            return on_device
+        padded = np.zeros(shape, array.dtype)
+        padded[: piece.count] = rows
         return padded
 
-    def _if_aligned(self, array: Any) -> Any:
-        misaligned = isinstance(array, DeviceArray) and array.ptr % self._launcher.alignment
-        return None if misaligned else array
+    def _is_aligned(self, array: Array) -> bool:
+        return not (isinstance(array, DeviceArray) and array.ptr % self._launcher.alignment)
 
-    def _host_result(self, part: Any, target: Any) -> Any:
+    def _host_result(self, part: Array, target: Array | None) -> HostArray:
         shape = (self._batch, *part.shape[1:])
-        return np.empty(shape, part.dtype) if target is None or target.shape != shape else target
+        fits = isinstance(target, np.ndarray) and target.shape == shape
+        return np.asarray(target) if fits else np.empty(shape, part.dtype)
 
     def _pooled(self, shape: Shape, dtype: np.dtype[Any]) -> DeviceArray:
         nbytes = self._launcher.device.checked_size(shape, dtype, "a result")
-        return self._launcher.pool.array(shape, dtype, max(nbytes, 1))
+        return self._launcher.new_result(shape, dtype, max(nbytes, 1))
 
-    def _empty_results(self) -> list[tuple[Shape, np.dtype[Any]]]:
-        return [
-            ((0, *tensor.shape[1:]), dtype)
-            for tensor, dtype in zip(self._stage.outputs, self._launcher.output_dtypes, strict=True)
-        ]
+    def _result_shapes(self, batch: int) -> list[Shape]:
+        return [(batch, *tensor.shape[1:]) for tensor in self._outputs]
 
-    def _check_part(self, place: int, part: Any, piece: _Piece, whole: Any) -> None:
+    def _check_part(self, place: int, part: Array, piece: _Piece, whole: Array) -> None:
         if part.shape != (piece.size, *whole.shape[1:]):
             raise InputError(
-                f"any_batch cannot join output {self._stage.outputs[place].name!r}: a batch of "
+                f"any_batch cannot join output {self._outputs[place].name!r}: a batch of "
                 f"{piece.size} gave it shape {part.shape}, so it does not follow the batch"
             )

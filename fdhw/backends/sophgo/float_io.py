@@ -9,6 +9,9 @@ import numpy as np
 
 from fdhw import casting
 from fdhw.arrays import DeviceArray
+from fdhw.backends.arguments import Array
+from fdhw.backends.timing import Step
+from fdhw.conversions import Scaling
 from fdhw.dtypes import SOPHGO, is_float
 from fdhw.errors import InputError
 from fdhw.formats.bmodel import Stage, Tensor
@@ -17,11 +20,11 @@ from fdhw.info import TensorInfo
 
 
 class FloatIO:
-    """The conversions of one network, which happen on the host."""
+    """The conversions of one network, which happen on the host, for one caller at a time."""
 
     def __init__(self, stage: Stage) -> None:
-        self._inputs = [tensor if _converts(tensor) else None for tensor in stage.inputs]
-        self._outputs = [tensor if _converts(tensor) else None for tensor in stage.outputs]
+        self._inputs = [_Converted.of("input", tensor) for tensor in stage.inputs]
+        self._outputs = [_Converted.of("output", tensor) for tensor in stage.outputs]
 
     def __bool__(self) -> bool:
         return any(self._inputs) or any(self._outputs)
@@ -34,75 +37,82 @@ class FloatIO:
         """Return the outputs as the caller sees them."""
         return _as_float32(infos, self._outputs)
 
-    def encode(self, inputs: Sequence[Any]) -> list[Any]:
-        """Return the inputs in the network's own types."""
+    def run(self, step: Step, inputs: Sequence[Array], out: Sequence[Array | None]) -> list[Array]:
+        """Do ``on_infer`` with ``step``, which must ignore a host target of the wrong shape."""
+        raw_out = [
+            target if tensor is None else tensor.raw_target(target)
+            for target, tensor in zip(out, self._outputs, strict=True)
+        ]
+        results = step(self.encode(inputs), raw_out)
         return [
-            array if tensor is None else _encode(array, tensor)
+            result if tensor is None else tensor.decode(result, target)
+            for result, target, tensor in zip(results, out, self._outputs, strict=True)
+        ]
+
+    def encode(self, inputs: Sequence[Array]) -> list[Array]:
+        """Return the inputs in the network's own types, in arrays that the next call reuses."""
+        return [
+            array if tensor is None else tensor.encode(array)
             for array, tensor in zip(inputs, self._inputs, strict=True)
-        ]
-
-    def raw_targets(self, out: Sequence[Any]) -> list[Any]:
-        """Return those of the caller's arrays that the network can fill directly."""
-        for target, tensor in zip(out, self._outputs, strict=True):
-            if tensor is not None and isinstance(target, DeviceArray):
-                raise _on_host_only("output", tensor)
-        return [
-            None if tensor else target for target, tensor in zip(out, self._outputs, strict=True)
-        ]
-
-    def decode(self, results: Sequence[Any]) -> list[Any]:
-        """Return the results as the caller sees them."""
-        return [
-            array if tensor is None else _decode(array, tensor)
-            for array, tensor in zip(results, self._outputs, strict=True)
         ]
 
     def check_enqueue(self) -> None:
         """Refuse to leave on the device an output that would need converting."""
         for tensor in filter(None, self._outputs):
-            raise _on_host_only("output", tensor)
+            raise tensor.on_host_only()
 
 
-def _converts(tensor: Tensor) -> bool:
-    dtype = SOPHGO.to_numpy(tensor.dtype)
-    return tensor.quantized or (is_float(dtype) and dtype.itemsize < 4)
+class _Converted:
+    """One tensor. It keeps the array of its raw values: fresh pages cost more than converting."""
+
+    def __init__(self, what: str, dtype: np.dtype[Any], scaling: Scaling | None) -> None:
+        self._what, self._dtype, self._scaling = what, dtype, scaling
+        self._raw: HostArray | None = None
+
+    @classmethod
+    def of(cls, role: str, tensor: Tensor) -> _Converted | None:
+        """Return ``None`` for a tensor that needs no converting."""
+        dtype = SOPHGO.to_numpy(tensor.dtype)
+        if not (tensor.quantized or (is_float(dtype) and dtype.itemsize < 4)):
+            return None
+        scaling = Scaling(tensor.scale, tensor.zero_point) if tensor.quantized else None
+        return cls(f"{role} {tensor.name!r}", dtype, scaling)
+
+    def encode(self, array: Array) -> HostArray:
+        if isinstance(array, DeviceArray):
+            raise self.on_host_only()
+        raw = self._raw
+        if raw is None or raw.shape != array.shape:
+            raw = self._raw = np.empty(array.shape, self._dtype)
+        if self._scaling is None:
+            return casting.cast_into(array, raw, self._what)
+        return casting.quantize(array, raw, self._scaling, self._what)
+
+    def raw_target(self, target: Array | None) -> HostArray | None:
+        """Return the last raw result, for the network to fill again."""
+        if isinstance(target, DeviceArray):
+            raise self.on_host_only()
+        return self._raw
+
+    def decode(self, result: Array, target: Array | None) -> HostArray:
+        raw = self._raw = np.asarray(result)
+        if not isinstance(target, np.ndarray) or target.shape != raw.shape:
+            target = np.empty(raw.shape, np.float32)
+        if self._scaling is None:
+            return casting.cast_into(raw, target, self._what)
+        return casting.dequantize(raw, target, self._scaling)
+
+    def on_host_only(self) -> InputError:
+        return InputError(
+            f"float_io converts {self._what} on the host, so it cannot be a device array; "
+            "use infer with numpy arrays, or load without float_io"
+        )
 
 
-def _as_float32(infos: Sequence[TensorInfo], tensors: Sequence[Tensor | None]) -> list[TensorInfo]:
+def _as_float32(
+    infos: Sequence[TensorInfo], tensors: Sequence[_Converted | None]
+) -> list[TensorInfo]:
     return [
         info if tensor is None else TensorInfo(info.name, info.shape, np.float32)
         for info, tensor in zip(infos, tensors, strict=True)
     ]
-
-
-def _encode(array: HostArray | DeviceArray, tensor: Tensor) -> HostArray:
-    if isinstance(array, DeviceArray):
-        raise _on_host_only("input", tensor)
-    dtype = SOPHGO.to_numpy(tensor.dtype)
-    if not tensor.quantized:
-        return casting.cast(array, dtype, f"input {tensor.name!r}")
-    if np.isnan(array).any():
-        raise InputError(f"input {tensor.name!r} holds NaN, which {dtype} cannot stand for")
-    # As the vendor does: scale in float32, round halves away from zero, and saturate.
-    with np.errstate(over="ignore"):
-        scaled = np.array(
-            array * np.float32(tensor.scale) + np.float32(tensor.zero_point), np.float64
-        )
-    scaled += np.copysign(0.5, scaled)
-    limits = np.iinfo(dtype)
-    return np.clip(scaled, limits.min, limits.max, out=scaled).astype(dtype)
-
-
-def _decode(array: HostArray, tensor: Tensor) -> HostArray:
-    real = array.astype(np.float32)
-    if tensor.quantized:
-        real -= np.float32(tensor.zero_point)
-        real *= np.float32(tensor.scale)
-    return real
-
-
-def _on_host_only(role: str, tensor: Tensor) -> InputError:
-    return InputError(
-        f"float_io converts {role} {tensor.name!r} on the host, so it cannot be a device array; "
-        "use infer with numpy arrays, or load without float_io"
-    )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import Any
 
 from fdhw.errors import InputError, ModelError, UnavailableError
 from fdhw.formats import bmodel
@@ -69,7 +68,7 @@ class ModelFile:
         return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def check_device_options(device: Device, simulator: object, library: Any) -> None:
+def check_device_options(device: Device, simulator: object, library: object) -> None:
     """Refuse ``simulator=`` or ``library=`` if it contradicts a device that is already open."""
     if simulator is True and device.simulated:
         return

@@ -1,0 +1,429 @@
+// Sophgo's runtime throws through its C interface, which would abort a CFFI caller. Keeping the
+// count of launches here too makes an inference one call, which no Python exception can split.
+#include "sophgo_shim.h"
+
+#include <cxxabi.h>
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cerrno>
+#include <chrono>
+#include <csetjmp>
+#include <cstdio>
+#include <cstring>
+#include <exception>
+#include <mutex>
+#include <new>
+
+extern "C" {
+#define free unused_free  // the header declares libc's for CFFI, and C++ has it with noexcept
+#include "sophgo.h"
+#undef free
+}
+
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using namespace std::chrono_literals;
+
+constexpr int FAILURE = 2, TIMEOUT = 3;
+constexpr int MAX_CORES = 64;
+// The driver reports a timeout, 20 s unless a program has changed it, as a plain failure, so only
+// the time tells them apart. A call that does more than wait may be slow for other reasons.
+constexpr auto SLOW_WAIT = 1s, SLOW_CALL = 10s;
+constexpr uint64_t MOST_TIMEOUTS = 30;
+
+#define FUNCTIONS(F)                                                                              \
+    F(bm_handle_sync) F(bm_handle_sync_from_core) F(bm_memcpy_d2d_byte) F(bm_memcpy_d2s_partial)  \
+    F(bm_memcpy_s2d_partial) F(bm_memset_device_ext) F(bm_thread_sync)                            \
+    F(bm_thread_sync_from_core) F(bmrt_create) F(bmrt_destroy) F(bmrt_get_bmodel_data_info)       \
+    F(bmrt_launch_tensor_ex) F(bmrt_launch_tensor_multi_cores) F(bmrt_load_bmodel_data)           \
+    F(bmrt_load_bmodel_data_with_mem) F(bmrt_pre_alloc_neuron_multi_cores) F(bmrt_set_flags)
+
+struct Card;
+
+struct Queue : fdhw_sophgo_queue_t {
+    Card *card;
+    Queue *next;
+    bm_handle_t handle;  // NULL once it is forgotten, and free for another
+    int cores[MAX_CORES], core_count;
+    // The thread that made the last launches, and how many came before those.
+    uint64_t thread, before_thread;
+};
+
+struct Card {
+    fdhw_sophgo_card_t *shown;
+#define DECLARE(name) decltype(&::name) name;
+    FUNCTIONS(DECLARE)
+    // The runtime locks none of its tables, so its calls take turns. A test's code may run under
+    // one of them, and call again.
+    std::recursive_mutex turn;
+    std::mutex counting;  // of the queues' fields, and never held over a call
+    std::atomic<Queue *> queues;
+};
+
+// What a wait is for. `alone` says that no other thread's launch is unfinished ahead of it.
+struct Backlog {
+    uint64_t ticket, length;
+    bool alone;
+};
+
+thread_local fdhw_sophgo_failure_t last_failure;
+
+Card &state_of(fdhw_sophgo_card_t *card) { return *static_cast<Card *>(card->state); }
+
+uint64_t this_thread() {  // unlike a pthread_t, this is not passed on to a later thread
+    static std::atomic<uint64_t> count;
+    thread_local uint64_t number = ++count;
+    return number;
+}
+
+int fail(const char *function, int status, const char *detail = "") {
+    last_failure = {function, status, errno, {}};
+    snprintf(last_failure.detail, sizeof last_failure.detail, "%s", detail);
+    return 1;
+}
+
+bool is_hung(Card &card) { return __atomic_load_n(&card.shown->hung, __ATOMIC_RELAXED); }
+void give_up(Card &card) { __atomic_store_n(&card.shown->hung, true, __ATOMIC_RELAXED); }
+
+bool looks_like_timeout(int status, Clock::duration taken, Clock::duration slow) {
+    return status == TIMEOUT || ((!status || status == FAILURE) && taken >= slow);
+}
+
+int outcome(const char *function, bool succeeded) { return succeeded ? 0 : fail(function, 0); }
+int outcome(const char *function, bm_status_t status) { return status ? fail(function, status) : 0; }
+
+// Calls a function that gives a bool or a status.
+template <class Call>
+int guarded(Card &card, const char *function, Call call) {
+    if (is_hung(card)) return fail(function, 0);
+    errno = 0;
+    try {
+        return outcome(function, call());
+    } catch (abi::__forced_unwind &) {
+        throw;  // a daemon thread is ending with its interpreter
+    } catch (const std::exception &error) {
+        return fail(function, 0, error.what());
+    } catch (...) {
+        return fail(function, 0, "it threw an exception");
+    }
+}
+
+// The same, for a function that may wait for the TPU.
+template <class Call>
+int watched(Card &card, const char *function, Call call) {
+    auto start = Clock::now();
+    int failed = guarded(card, function, call);
+    if (failed && looks_like_timeout(last_failure.status, Clock::now() - start, SLOW_CALL))
+        give_up(card);
+    return failed;
+}
+
+Backlog backlog_of(Queue &queue) {  // with `counting` held
+    bool alone = queue.thread == this_thread() && queue.finished >= queue.before_thread;
+    return {queue.started, queue.started - queue.finished, alone};
+}
+
+// A negative `core` asks for the plain calls.
+int sync_once(Card &card, bm_handle_t handle, int core, bool own_thread) {
+    if (core < 0)
+        return guarded(card, own_thread ? "bm_thread_sync" : "bm_handle_sync", [&] {
+            return (own_thread ? card.bm_thread_sync : card.bm_handle_sync)(handle);
+        });
+    return guarded(card, own_thread ? "bm_thread_sync_from_core" : "bm_handle_sync_from_core", [&] {
+        return (own_thread ? card.bm_thread_sync_from_core
+                           : card.bm_handle_sync_from_core)(handle, core);
+    });
+}
+
+// A thread's wait has a timeout for each of its own launches, but a handle's has one for the
+// whole backlog, so that one is repeated until each launch has had its time.
+int sync_core(Card &card, bm_handle_t handle, int core, Backlog backlog) {
+    bool own_thread = backlog.alone, failed_before = false;
+    for (uint64_t timeouts = 0;;) {
+        auto start = Clock::now();
+        bool failed = sync_once(card, handle, core, own_thread);
+        bool late = looks_like_timeout(failed ? last_failure.status : 0, Clock::now() - start,
+                                       SLOW_WAIT);
+        if (!failed) {
+            // On the BM1688, a thread's wait that times out succeeds if the TPU still looks busy.
+            if (!late || !own_thread) return failed_before;
+            own_thread = false;
+        } else if (late ? own_thread || ++timeouts >= std::min(backlog.length, MOST_TIMEOUTS)
+                        : failed_before) {
+            give_up(card);
+            return 1;
+        } else if (!late) {
+            failed_before = true;  // it is reported, but the next try shows if the TPU is well
+        }
+    }
+}
+
+int wait_for(Queue &queue, Backlog backlog) {
+    Card &card = *queue.card;
+    int failed = queue.core_count ? 0 : sync_core(card, queue.handle, -1, backlog);
+    for (int i = 0; i < queue.core_count; i++)
+        failed |= sync_core(card, queue.handle, queue.cores[i], backlog);
+    if (is_hung(card)) return failed ? 1 : fail("bm_thread_sync", 0);
+    std::lock_guard counting(card.counting);
+    queue.finished = std::max(queue.finished, backlog.ticket);
+    return failed;
+}
+
+// Waits for all of a queue's launches, unless the one with `ticket` is known to have finished.
+int drain(Queue &queue, uint64_t ticket = UINT64_MAX) {
+    std::unique_lock counting(queue.card->counting);
+    if (queue.finished >= std::min(ticket, queue.started)) return 0;
+    Backlog backlog = backlog_of(queue);
+    counting.unlock();
+    return wait_for(queue, backlog);
+}
+
+int drain_all(Card &card, const Queue *but = nullptr) {
+    int failed = 0;
+    for (Queue *queue = card.queues; queue; queue = queue->next)
+        if (queue != but) failed |= drain(*queue);
+    return failed;
+}
+
+int start(const fdhw_sophgo_launch_t &launch, int flags, uint64_t *ticket, Backlog &backlog) {
+    auto &queue = *static_cast<Queue *>(launch.queue);
+    Card &card = *queue.card;
+    auto *inputs = static_cast<bm_tensor_t *>(launch.tensors), *outputs = inputs + launch.inputs;
+    std::lock_guard turn(card.turn);
+    if (flags & FDHW_SOPHGO_AFTER_OTHERS && drain_all(card, &queue)) return 1;
+    int failed = queue.core_count
+        ? watched(card, "bmrt_launch_tensor_multi_cores", [&] {
+              return card.bmrt_launch_tensor_multi_cores(
+                  launch.runtime, launch.network, inputs, launch.inputs, outputs, launch.outputs,
+                  true, false, queue.cores, queue.core_count);
+          })
+        : watched(card, "bmrt_launch_tensor_ex", [&] {
+              return card.bmrt_launch_tensor_ex(launch.runtime, launch.network, inputs,
+                                                launch.inputs, outputs, launch.outputs, true, false);
+          });
+    // Even one that failed may have started something. Its thread must not wait as if it had,
+    // since that ends the simulator if the thread has given it no work.
+    uint64_t thread = failed ? 0 : this_thread();
+    std::lock_guard counting(card.counting);
+    if (queue.thread != thread) queue.before_thread = queue.started;
+    queue.thread = thread;
+    queue.started++;
+    if (ticket) *ticket = queue.started;
+    backlog = backlog_of(queue);
+    return failed;
+}
+
+bool have_same_shape(const bm_shape_t &first, const bm_shape_t &second) {
+    return first.num_dims == second.num_dims &&
+           std::equal(first.dims, first.dims + first.num_dims, second.dims);
+}
+
+// bmrt_destroy throws from destructors, which goes straight to std::terminate. The only way out
+// of that is to jump, and to leave the rest of the runtime where it is.
+thread_local std::jmp_buf *way_out;
+std::terminate_handler usual_terminate;
+
+[[noreturn]] void escape_or_terminate() {
+    if (way_out) std::longjmp(*way_out, 1);
+    usual_terminate();
+    std::abort();
+}
+
+int destroy_or_escape(Card &card, void *runtime) {
+    static std::recursive_mutex swapping;
+    std::lock_guard alone(swapping);
+    std::jmp_buf here, *const outer = way_out;
+    const std::terminate_handler before = std::set_terminate(escape_or_terminate);
+    if (!outer) usual_terminate = before;
+    volatile int failed = 1;
+    way_out = &here;
+    if (!setjmp(here)) {
+        failed = watched(card, "bmrt_destroy", [&] { return card.bmrt_destroy(runtime), true; });
+    } else {
+        if (std::current_exception()) abi::__cxa_end_catch();
+        fail("bmrt_destroy", 0, "it could not unload its firmware");
+        give_up(card);
+    }
+    way_out = outer;
+    std::set_terminate(before);
+    return failed;
+}
+
+}  // namespace
+
+const fdhw_sophgo_failure_t *fdhw_sophgo_last_failure(void) { return &last_failure; }
+
+fdhw_sophgo_card_t *fdhw_sophgo_card(const char *path) {
+    void *library = dlopen(path, RTLD_NOW | RTLD_NOLOAD);
+    auto *shown = new (std::nothrow) fdhw_sophgo_card_t{};
+    auto *card = new (std::nothrow) Card{};
+    if (library && shown && card) {
+#define FIND(name) card->name = reinterpret_cast<decltype(card->name)>(dlsym(library, #name));
+        FUNCTIONS(FIND)
+        card->shown = shown;
+        shown->state = card;
+    } else {
+        delete card;
+        delete shown;
+        shown = nullptr;
+    }
+    if (library) dlclose(library);
+    return shown;
+}
+
+void fdhw_sophgo_free_card(fdhw_sophgo_card_t *shown) {
+    Card *card = &state_of(shown);
+    for (Queue *queue = card->queues, *next; queue; queue = next) {
+        next = queue->next;
+        delete queue;
+    }
+    delete card;
+    delete shown;
+}
+
+fdhw_sophgo_queue_t *fdhw_sophgo_queue(fdhw_sophgo_card_t *shown, void *handle, const int *cores,
+                                       int count) {
+    Card &card = state_of(shown);
+    if (count < 0 || count > MAX_CORES) return nullptr;
+    std::lock_guard counting(card.counting);
+    Queue *chosen = card.queues;
+    while (chosen && chosen->handle) chosen = chosen->next;
+    if (!chosen) {
+        if (!(chosen = new (std::nothrow) Queue{})) return nullptr;
+        chosen->card = &card;
+        chosen->next = card.queues;
+        card.queues = chosen;
+    }
+    chosen->handle = static_cast<bm_handle_t>(handle);
+    chosen->core_count = count;
+    std::copy_n(cores, count, chosen->cores);
+    return chosen;
+}
+
+void fdhw_sophgo_forget_queue(fdhw_sophgo_queue_t *shown) {
+    auto &queue = *static_cast<Queue *>(shown);
+    std::lock_guard counting(queue.card->counting);
+    queue.handle = nullptr;
+    queue.finished = queue.started;
+}
+
+int fdhw_sophgo_wait(fdhw_sophgo_card_t *shown, fdhw_sophgo_queue_t *queue) {
+    Card &card = state_of(shown);
+    if (is_hung(card)) return fail("bm_thread_sync", 0);
+    return queue ? drain(*static_cast<Queue *>(queue)) : drain_all(card);
+}
+
+int fdhw_sophgo_wait_for_handle(fdhw_sophgo_card_t *shown, void *handle) {
+    Card &card = state_of(shown);
+    return drain_all(card) || sync_core(card, static_cast<bm_handle_t>(handle), -1, {0, 1, false});
+}
+
+int fdhw_sophgo_launch(const fdhw_sophgo_launch_t *launch, void *const *hosts,
+                       const uint64_t *addresses, int flags) {
+    auto &queue = *static_cast<Queue *>(launch->queue);
+    Card &card = *queue.card;
+    const int inputs = launch->inputs, count = inputs + launch->outputs;
+    const auto *planned = static_cast<const bm_tensor_t *>(launch->planned);
+    auto *tensors = static_cast<bm_tensor_t *>(launch->tensors);
+    for (int i = 0; i < count; i++) {
+        tensors[i] = planned[i];
+        tensors[i].device_mem.address = addresses[i];
+    }
+    uint64_t *ticket = nullptr;
+    for (int i = 0; i < inputs; i++) {
+        if (!hosts[i]) continue;
+        // Copies do not wait for launches, so the last one that read this staging must be over.
+        if (!ticket && drain(queue, *(ticket = &launch->tickets[flags / FDHW_SOPHGO_STAGING])))
+            return 1;
+        bm_device_mem_t memory = tensors[i].device_mem;
+        if (guarded(card, "bm_memcpy_s2d_partial", [&] {
+                return card.bm_memcpy_s2d_partial(queue.handle, memory, hosts[i], memory.size);
+            }))
+            return 1;
+    }
+    Backlog backlog;
+    if (start(*launch, flags, ticket, backlog)) return 1;
+    if (flags & FDHW_SOPHGO_WAIT && wait_for(queue, backlog)) return 1;
+    for (int i = inputs; i < count && launch->fixed_outputs; i++) {
+        if (!have_same_shape(planned[i].shape, tensors[i].shape))
+            return fail("bmrt_launch_tensor_ex", 0, "an output is not of its compiled shape");
+        bm_device_mem_t memory = planned[i].device_mem;
+        memory.address = addresses[i];
+        if (hosts[i] && guarded(card, "bm_memcpy_d2s_partial", [&] {
+                return card.bm_memcpy_d2s_partial(queue.handle, hosts[i], memory, memory.size);
+            }))
+            return 1;
+    }
+    return 0;
+}
+
+int fdhw_sophgo_load(fdhw_sophgo_card_t *shown, void *handle, void **runtime, uint32_t flags,
+                     const void *data, size_t size, void *memory) {
+    Card &card = state_of(shown);
+    std::lock_guard turn(card.turn);
+    if (drain_all(card) || guarded(card, "bmrt_create", [&] {
+            *runtime = card.bmrt_create(static_cast<bm_handle_t>(handle));
+            if (*runtime && flags) card.bmrt_set_flags(*runtime, flags);
+            return *runtime != nullptr;
+        }))
+        return 1;
+    // These are not watched: a large model is slow to fail on a full device too.
+    if (memory)
+        return guarded(card, "bmrt_load_bmodel_data_with_mem", [&] {
+            return card.bmrt_load_bmodel_data_with_mem(*runtime, data, size,
+                                                       static_cast<bm_memory_needs_t *>(memory));
+        });
+    return guarded(card, "bmrt_load_bmodel_data",
+                   [&] { return card.bmrt_load_bmodel_data(*runtime, data, size); });
+}
+
+int fdhw_sophgo_measure(fdhw_sophgo_card_t *shown, const void *data, size_t size, void *needs) {
+    Card &card = state_of(shown);
+    return guarded(card, "bmrt_get_bmodel_data_info", [&] {
+        return card.bmrt_get_bmodel_data_info(data, size, static_cast<bm_memory_needs_t *>(needs));
+    });
+}
+
+int fdhw_sophgo_reserve(fdhw_sophgo_queue_t *shown, void *runtime, const char *network, int stage) {
+    auto &queue = *static_cast<Queue *>(shown);
+    Card &card = *queue.card;
+    if (!card.bmrt_pre_alloc_neuron_multi_cores) return 0;
+    const int first_core = 0, *cores = queue.core_count ? queue.cores : &first_core;
+    std::lock_guard turn(card.turn);
+    return guarded(card, "bmrt_pre_alloc_neuron_multi_cores", [&] {
+        return card.bmrt_pre_alloc_neuron_multi_cores(runtime, network, stage, cores,
+                                                      std::max(queue.core_count, 1));
+    });
+}
+
+int fdhw_sophgo_destroy(fdhw_sophgo_card_t *shown, void **runtime) {
+    Card &card = state_of(shown);
+    std::lock_guard turn(card.turn);
+    void *doomed = *runtime;
+    if (!doomed) return 0;
+    *runtime = nullptr;
+    int failed = drain_all(card);
+    return destroy_or_escape(card, doomed) | failed;
+}
+
+int fdhw_sophgo_copy(fdhw_sophgo_card_t *shown, void *handle, const void *target,
+                     const void *source, size_t size) {
+    Card &card = state_of(shown);
+    return watched(card, "bm_memcpy_d2d_byte", [&] {
+        return card.bm_memcpy_d2d_byte(static_cast<bm_handle_t>(handle),
+                                       *static_cast<const bm_device_mem_t *>(target), 0,
+                                       *static_cast<const bm_device_mem_t *>(source), 0, size);
+    });
+}
+
+int fdhw_sophgo_fill(fdhw_sophgo_card_t *shown, void *handle, const void *target, void *value,
+                     int width) {
+    Card &card = state_of(shown);
+    return watched(card, "bm_memset_device_ext", [&] {
+        return card.bm_memset_device_ext(static_cast<bm_handle_t>(handle), value, width,
+                                         *static_cast<const bm_device_mem_t *>(target));
+    });
+}
