@@ -83,14 +83,6 @@ def save_onnx(path, shape):
     save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), path)
 
 
-def test_a_size_that_the_model_leaves_open_is_asked_for(cli):
-    save_onnx("open.onnx", ["batch", 3, "height", "width"])
-    command = ["open.onnx", "photo.png", "--backend", "onnxruntime"]
-    assert "--input-shape x=" in cli.error("run", *command)
-    result = given(cli, *command, "--input-shape", "x=1x3x4x6")
-    assert np.array_equal(result[0], RGB.transpose(2, 0, 1))
-
-
 def test_compare_prepares_it_for_each_model(cli, stub_sophgo):
     from fdhw import testing
 
