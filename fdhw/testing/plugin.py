@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from fdhw import testing
+from fdhw.errors import Error
 from fdhw.testing import process
 from fdhw.testing.journal import Journal
 
@@ -21,6 +22,10 @@ if TYPE_CHECKING:
 def pytest_configure(config: pytest.Config) -> None:
     """Under ``fdhw-stub``, make a violation fail the test that caused it."""
     if process.kind() is not None:
+        try:
+            process.stub()
+        except Error as error:
+            raise pytest.UsageError(str(error)) from None
         config.pluginmanager.register(_Blame(os.environ["FDHW_STUB_JOURNAL"]))
 
 
@@ -47,10 +52,10 @@ class _Blame:
         if not own:
             return
         text = "\n".join(self._journal.describe(own))
-        if report.failed:
-            report.sections.append(("StubViolation", text))
-        else:
-            report.outcome, report.longrepr = "failed", f"StubViolation: {own[0].text}\n{text}"
+        if report.failed or len(own) > 1 or own[0].pid != os.getpid():
+            report.sections.append(("Stub violations", text))
+        if not report.failed:
+            report.outcome, report.longrepr = "failed", f"StubViolation: {own[0].text}"
             vars(report).pop("wasxfail", None)
 
 

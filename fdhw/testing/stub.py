@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import atexit
 import difflib
 import gc
@@ -249,6 +250,7 @@ class Stub:
         @atexit.register
         def let_go() -> None:  # C++ destructors call the stub when Python is gone
             self._control("stub_finish")
+            self._control("stub_set_computes", False)
             self._control("stub_set_callback", instance.ffi.NULL)
 
     def _take_violations(self) -> list[str]:
@@ -322,10 +324,12 @@ class Stub:
             with _collector_pause:
                 self._on_event(event, data)
         except BaseException as error:  # it cannot cross the C frames
-            if self._serves_process:  # the caller is C code, which would never raise it
-                self._report("exception", "".join(format_exception(error, limit=-3)).rstrip())
-            else:
+            if not self._serves_process:
                 self._errors.setdefault(threading.get_ident(), error)
+            elif isinstance(error, KeyboardInterrupt):  # again, once the native call has returned
+                threading.Timer(0.01, _thread.interrupt_main).start()
+            else:  # the caller is C code, which would never raise it
+                self._report("exception", "".join(format_exception(error, limit=-3)).rstrip())
             return 1
         return 0
 

@@ -23,9 +23,6 @@ cudaError_t cudaMallocAsync(void **place, size_t size, cudaStream_t stream);
 cudaError_t cudaFreeAsync(void *pointer, cudaStream_t stream);
 cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, const void *kernel,
                                                           int block_size);
-cudaError_t cudaMemcpy2DAsync(void *dst, size_t dpitch, const void *src, size_t spitch,
-                              size_t width, size_t height, enum cudaMemcpyKind kind,
-                              cudaStream_t stream);
 cudaError_t cudaStreamGetPriority(cudaStream_t stream, int *priority);
 cudaError_t cudaStreamGetDevice(cudaStream_t stream, int *device);
 cudaError_t cudaStreamGetId(cudaStream_t stream, unsigned long long *id);
@@ -36,8 +33,6 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCapture
                                      unsigned long long *id, cudaGraph_t *graph,
                                      const void **dependencies, const void **edges, size_t *count);
 cudaError_t cudaGraphGetNodes(cudaGraph_t graph, void **nodes, size_t *count);
-cudaError_t cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **arguments,
-                             size_t shared, cudaStream_t stream);
 cudaError_t cudaGraphUpload(cudaGraphExec_t graph, cudaStream_t stream);
 
 #pragma GCC visibility push(hidden)
@@ -52,6 +47,7 @@ cudaError_t cudaGraphUpload(cudaGraphExec_t graph, cudaStream_t stream);
          : (*(place) = (value), cudaSuccess))
 
 extern _Thread_local const char *driver_function;
+extern _Thread_local bool null_is_per_thread;
 
 void initialize(void); /* what cuInit or the runtime's first call does */
 bool is_drivers(const stub_call_t *call);

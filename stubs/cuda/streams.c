@@ -39,7 +39,7 @@ static stub_object_t *new_stream(stub_call_t *call, stream_kind_t kind) {
 
 stream_t *get_stream(stub_call_t *call, cudaStream_t handle) {
     thread_t *thread = this_thread();
-    uint64_t address = (uintptr_t)handle;
+    uint64_t address = !handle && null_is_per_thread ? PER_THREAD_HANDLE : (uintptr_t)handle;
     if (address <= LEGACY_HANDLE) return &legacy_streams[thread->device];
     if (address == PER_THREAD_HANDLE) {
         stub_object_t *made = thread->streams[thread->device] ? NULL : new_stream(call, BLOCKING);

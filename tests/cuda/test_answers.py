@@ -9,7 +9,7 @@ from fdhw import cuda, testing
 from tests.cuda.raw import D2H, DEFAULT, H2D, RELAXED, THREAD_LOCAL, Raw
 
 
-@pytest.fixture(params=["stub", pytest.param("real", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["stub", pytest.param("real", marks=[pytest.mark.gpu, pytest.mark.silicon])])
 def raw(request):
     with ExitStack() as stack:
         if request.param == "stub":  # many of these cases are misuse, which it also reports
