@@ -6,14 +6,17 @@ import struct
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
 import pytest
 from PIL import Image
 
-from fdhw import Quantization, TensorInfo
+from fdhw import InputError, Quantization, TensorInfo, testing
 from fdhw.cli.classes import Ranking
+from fdhw.cli.inputs import read_inputs
+from fdhw.cli.pictures import Preparation
 from fdhw.preprocess import pixels
 from tests.support import DATA, ROOT, run_python
 
@@ -75,6 +78,15 @@ def test_a_picture_goes_beside_arrays_and_fills_a_batch(cli, echo):
     assert report["input_shapes"]["x"] == [3, 4, 6, 3]
 
 
+@pytest.mark.parametrize("shape", [None, (-1, 3, -1, -1)])
+def test_a_size_that_the_model_leaves_open_is_asked_for(shape):
+    model = SimpleNamespace(inputs=[TensorInfo("x", shape)])
+    with pytest.raises(InputError, match="--input-shape x="):
+        read_inputs(model, ["photo.png"], None, Preparation({}))
+    arrays, _ = read_inputs(model, ["photo.png"], {"x": FLOATS.shape}, Preparation({}))
+    assert np.array_equal(arrays["x"][0], RGB.transpose(2, 0, 1))
+
+
 def save_onnx(path, shape):
     from onnx import TensorProto, helper, save
 
@@ -84,8 +96,6 @@ def save_onnx(path, shape):
 
 
 def test_compare_prepares_it_for_each_model(cli, stub_sophgo):
-    from fdhw import testing
-
     # Like a bmodel that was compiled with --fuse_preprocess, for packed BGR.
     Path("fused.bmodel").write_bytes(testing.bmodel([PIXELS], [TensorInfo("y", FLOATS.shape, "f")]))
     stub_sophgo.compute = lambda inputs: {
