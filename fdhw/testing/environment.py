@@ -35,8 +35,9 @@ def prepare(kind: str, folder: Path, **settings: object) -> dict[str, str]:
         link = links / re.sub(r"(?<=\.so).*", "", soname)
         link.unlink(missing_ok=True)
         link.symlink_to(native / soname)
-    # The settings of an enclosing run give way.
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("FDHW_STUB_")}
+    # An enclosing run's settings give way, and so does a choice among the machine's real GPUs.
+    inherited = ("FDHW_STUB_", "CUDA_VISIBLE_DEVICES")
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(inherited)}
     environment |= {f"FDHW_STUB_{k.upper()}": str(v) for k, v in settings.items() if v is not None}
     preloaded = re.split(r"[ :]", environment.get("LD_PRELOAD", ""))
     others = [each for each in preloaded if Path(each).name not in _CUDA + _SOPHGO]

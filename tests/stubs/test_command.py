@@ -20,7 +20,10 @@ DOUBLE_FREE = "double free: cudaFree was given device memory #1 (64 bytes on dev
 
 
 def test_a_clean_run_is_silent_and_keeps_its_status(cuda_program):
-    assert outcome(fdhw_stub("cuda", cuda_program, "data", "leak")) == (0, "")
+    assert outcome(fdhw_stub("cuda", cuda_program, "data", "leak", CUDA_VISIBLE_DEVICES="")) == (
+        0,
+        "",
+    )
     assert outcome(fdhw_stub("cuda", cuda_program, "data", 7)) == (7, "")
 
 

@@ -30,7 +30,7 @@ class _Finder:
             return ModuleSpec(name, self)  # type: ignore[arg-type]
         if name not in ("torch", "cuda.bindings.runtime"):
             return None
-        others = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        others = [each for each in sys.meta_path if each is not self and hasattr(each, "find_spec")]
         found = (each.find_spec(name, path, target) for each in others)  # type: ignore[arg-type]
         spec = next(filter(None, found), None)
         if spec is not None and hasattr(spec.loader, "exec_module"):
@@ -55,6 +55,7 @@ class _Adapting:
         return getattr(self._loader, name)
 
     def exec_module(self, module: ModuleType) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader  # type: ignore[assignment,union-attr]
         self._loader.exec_module(module)  # type: ignore[attr-defined]
         _clients(module.__name__).adapt(module)
 
