@@ -22,7 +22,7 @@ from fdhw.errors import ClosedError, InputError
 from fdhw.libraries import Library
 from fdhw.options import flag, integer
 from fdhw.resources import Resource, unreleased
-from fdhw.testing import ownership
+from fdhw.testing import collector, ownership
 from fdhw.testing.compute import Compute, checked
 from fdhw.testing.instances import Instance
 from fdhw.testing.records import Allocation, Call, Calls, StubViolation
@@ -321,7 +321,7 @@ class Stub:
 
     def _answer(self, event: int, data: object) -> int:
         try:
-            with _collector_pause:
+            with collector.paused:
                 self._on_event(event, data)
         except BaseException as error:  # it cannot cross the C frames
             if not self._serves_process:
@@ -380,31 +380,6 @@ def _must_pass(error: BaseException) -> bool:
     if isinstance(error, StubViolation) or not isinstance(error, Exception):
         return True
     return any(frame.f_code is Stub._answer.__code__ for frame, _ in walk_tb(error.__traceback__))
-
-
-class _CollectorPause:
-    """Keeps finalizers from running inside a native call, where no real library lets them."""
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._depth = 0
-        self._was_enabled = False
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._depth:
-                self._was_enabled = gc.isenabled()
-                gc.disable()
-            self._depth += 1
-
-    def __exit__(self, *exception: object) -> None:
-        with self._lock:
-            self._depth -= 1
-            if self._was_enabled and not self._depth:
-                gc.enable()
-
-
-_collector_pause = _CollectorPause()
 
 
 class _Overlay:
