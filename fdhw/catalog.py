@@ -29,6 +29,7 @@ class BuiltIn(NamedTuple):
     package: str
     class_name: str
     formats: str = ""
+    is_for_cpu: bool = False  # it is chosen only where the caller asks for the CPU
 
 
 DRIVERS = {
@@ -44,6 +45,9 @@ BACKENDS = {
     ),
     "tensorrt": BuiltIn(
         "TensorRT", "fdhw.backends.tensorrt", "TensorRTBackend", "ONNX, TensorRT engine"
+    ),
+    "onnxruntime": BuiltIn(
+        "ONNX Runtime", "fdhw.backends.onnxruntime", "OnnxRuntimeBackend", is_for_cpu=True
     ),
 }
 _BUILT_IN = {"backend": BACKENDS, "driver": DRIVERS}

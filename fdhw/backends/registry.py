@@ -7,7 +7,8 @@ from typing import Any
 
 from fdhw import catalog
 from fdhw.backends.base import Backend
-from fdhw.errors import InputError, ModelError
+from fdhw.cpu import CpuDevice
+from fdhw.errors import InputError, ModelError, UnavailableError
 from fdhw.info import ModelInfo
 from fdhw.interrupts import pass_on
 from fdhw.options import check_keywords, flag
@@ -39,10 +40,17 @@ def load(
     if isinstance(backend, type) and issubclass(backend, Backend):
         chosen = backend
     else:
-        chosen = backend_for(Source(source)) if backend is None else backend_named(backend)
+        device = options.get("device")
+        chosen = backend_for(Source(source), device) if backend is None else backend_named(backend)
     check_keywords(chosen.__init__, options, f"the {chosen.name or chosen.__name__} backend")
     construct: Any = chosen
-    model: Backend = construct(source, **options)
+    try:
+        model: Backend = construct(source, **options)
+    except UnavailableError as error:
+        is_default = backend is None and "device" not in options
+        if is_default and backend_for(Source(source), "cpu") is not chosen:
+            raise UnavailableError(f"{error}; to run it on the CPU, pass device='cpu'") from error
+        raise
     return model
 
 
@@ -57,9 +65,10 @@ def backend_named(name: str) -> type[Backend]:
     return catalog.find("backend", name, Backend)  # type: ignore[type-abstract]
 
 
-def backend_for(source: Source) -> type[Backend]:
-    """Return the first backend that recognises ``source``."""
-    for name in catalog.BACKENDS:
+def backend_for(source: Source, device: object = None) -> type[Backend]:
+    """Return the first backend that recognises ``source``, among those for ``device``."""
+    on_cpu = isinstance(device, CpuDevice) or str(device) in ("cpu", "cpu:0")
+    for name in sorted(catalog.BACKENDS, key=lambda n: catalog.BACKENDS[n].is_for_cpu != on_cpu):
         if (backend := backend_named(name)).recognizes(source):
             return backend
     for name in catalog.plugins("backend"):

@@ -11,12 +11,12 @@ import click
 
 import fdhw
 from fdhw import InputError, Quantization, TensorInfo
+from fdhw.backends.onnxruntime import OnnxRuntimeBackend
 from fdhw.cli import comparison, flags, inputs, pictures
 from fdhw.cli.array_files import ArrayFile, is_npz, real_numbers, widened
 from fdhw.cli.command import Command, Report
 from fdhw.cli.comparison import Difference
 from fdhw.cli.models import backend_of, has_option, open_model
-from fdhw.cli.onnx_reference import OnnxReference
 from fdhw.cli.pictures import Picture, Preparation
 from fdhw.cli.text import bar, counted, table
 from fdhw.host import HostArray
@@ -79,7 +79,7 @@ def compare(
     if stored:
         pictures.refuse_flags(differing, "the reference is not a model")
     our_options, their_options = flags.given(options), None
-    if not stored and not OnnxReference.recognizes(fdhw.Source(reference)):
+    if not stored and not OnnxRuntimeBackend.recognizes(fdhw.Source(reference)):
         our_options, their_options = _share_options(model, reference, our_options)
 
     with open_model(model, our_options) as loaded:
@@ -164,7 +164,9 @@ def _reference_outputs(
     given: Mapping[str, Tensor | Picture],
     preparation: Preparation,
 ) -> dict[str, Tensor]:
-    with OnnxReference(path, cast=True) if options is None else open_model(path, options) as model:
+    if options is None:  # ONNX, as it is written: no operator is fused, so none is approximated
+        options = {"backend": "onnxruntime", "optimize": False}
+    with open_model(path, options) as model:
         names = [tensor.name for tensor in model.inputs]
         spare = [name for name in given if name not in names]
         wanting = [name for name in names if name not in given]

@@ -20,7 +20,7 @@ def backend_of(path: str, options: Mapping[str, Any]) -> type[fdhw.Backend]:
     """Return the backend that ``fdhw.load`` would choose."""
     if "backend" in options:
         return registry.backend_named(options["backend"])
-    return registry.backend_for(fdhw.Source(path))
+    return registry.backend_for(fdhw.Source(path), options.get("device"))
 
 
 def has_option(backend: type[fdhw.Backend], keyword: str) -> bool:

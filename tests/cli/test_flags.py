@@ -37,7 +37,7 @@ def loaded_with(cli, monkeypatch):
         seen.update(options)
         raise fdhw.ModelError("far enough")
 
-    monkeypatch.setattr(registry, "backend_for", lambda source: AnyOptions)
+    monkeypatch.setattr(registry, "backend_for", lambda source, device: AnyOptions)
     monkeypatch.setattr(fdhw, "load", load)
 
     def run(arguments):

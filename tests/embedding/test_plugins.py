@@ -1,4 +1,4 @@
-"""Other people's backends: the ONNX Runtime example, installed as its users would."""
+"""Other people's backends: the example, installed as its users would."""
 
 import os
 import shutil
@@ -11,7 +11,7 @@ import pytest
 import fdhw
 from tests.support import DIGITS, ROOT, digits_test_set
 
-EXAMPLE = ROOT / "examples" / "onnxruntime_backend"
+EXAMPLE = ROOT / "examples" / "dense_backend"
 
 
 @pytest.fixture(scope="module")
@@ -62,24 +62,33 @@ def test_the_example_passes_the_contract_suite(site, tmp_path):
     process = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "--basetemp", tmp_path / "temporary"],
         cwd=tmp_path,
-        env={**os.environ, "PYTHONPATH": str(site), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
+        env={**os.environ, "PYTHONPATH": f"{site}:{ROOT}", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
         capture_output=True,
         text=True,
     )
     assert process.returncode == 0 and "skipped" not in process.stdout, process.stdout
 
 
-def test_the_example_scores_the_digits_in_a_pool_and_isolated(site, monkeypatch):
+def test_the_example_runs_in_a_pool_and_isolated(site, monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(site)
-    digits, path = digits_test_set(), DIGITS / "digits.onnx"
-    with fdhw.Pool(path, backend="onnxruntime", devices=["cpu"], per_device=2, threads=1) as pool:
-        pooled = [result["probs"] for result in pool.map(np.split(digits["image"], 12))]
-    with fdhw.load(path.read_bytes(), backend="onnxruntime", isolate=True) as model:
-        isolated = model.infer(digits["image"])["probs"]
-    for probs in (np.concatenate(pooled), isolated):
-        np.testing.assert_allclose(probs, digits["probs"], atol=1e-5)
-    with pytest.raises(fdhw.ModelError, match="cannot load"):
-        fdhw.load(b"garbage", backend="onnxruntime")
+    path, x = tmp_path / "m.npz", np.float32([[1, -2], [3, 4]])
+    np.savez(path, dense_0=2 * np.eye(2), bias_0=np.ones(2))
+    with fdhw.Pool(path, devices=["cpu"], per_device=2) as pool:
+        pooled = [result["logits"] for result in pool.map(np.split(x, 2))]
+    with fdhw.load(path.read_bytes(), isolate=True) as model:
+        isolated = model.infer(x)["logits"]
+    for logits in (np.concatenate(pooled), isolated):
+        np.testing.assert_array_equal(logits, 2 * x + 1)
+    with pytest.raises(fdhw.ModelError, match="dense layers"):
+        fdhw.load(b"garbage", backend="dense")
+
+
+def test_whoever_installed_the_former_example_gets_the_built_in_backend(publish):
+    publish("onnxruntime = fdhw_onnxruntime:OnnxRuntimeBackend")
+    digits, options = digits_test_set(), {"device": 0, "threads": 1, "cast": True}
+    with fdhw.load(DIGITS / "digits.onnx", backend="onnxruntime", **options) as model:
+        probs = model.infer(digits["image"].astype(float))["probs"]
+    np.testing.assert_allclose(probs, digits["probs"], atol=1e-5)
 
 
 def test_a_plugin_is_found_by_content_past_broken_ones(publish, caplog):

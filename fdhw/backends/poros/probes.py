@@ -6,8 +6,4 @@ from fdhw.probing import package
 
 PROBES = {
     "torch": lambda: package("torch", "The Poros backend needs it: install fdhw's 'torch' extra."),
-    "onnxruntime": lambda: package(
-        "onnxruntime",
-        "An ONNX reference in 'fdhw compare' needs it: run 'pip install onnxruntime'.",
-    ),
 }
