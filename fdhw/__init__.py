@@ -25,6 +25,7 @@ from fdhw.sources import Source
 if TYPE_CHECKING:
     from fdhw import cuda, paddle_mobile, sophgo
     from fdhw.backends.base import Backend
+    from fdhw.backends.onnxruntime import OnnxRuntimeBackend
     from fdhw.backends.paddle_mobile import PaddleMobileBackend
     from fdhw.backends.pool import Pool
     from fdhw.backends.poros import PorosBackend
@@ -54,6 +55,7 @@ __all__ = [
     "ModelError",
     "ModelInfo",
     "NetworkInfo",
+    "OnnxRuntimeBackend",
     "OutOfMemoryError",
     "PaddleMobileBackend",
     "Placement",

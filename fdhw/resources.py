@@ -14,6 +14,7 @@ from __future__ import annotations
 import atexit
 import logging
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -30,6 +31,7 @@ logger = logging.getLogger("fdhw")
 
 _Registry = dict[int, "weakref.ref[Resource]"]
 _unreleased: _Registry = {}
+inherited_modules: set[str] = set()  # imported before a fork, so their threads are gone
 _waiting: dict[int, weakref.ref[Hold]] = {}  # of the resources that were closed under a call
 
 
@@ -270,6 +272,7 @@ def _close_at_exit() -> None:
 
 
 def _disown_after_fork() -> None:
+    inherited_modules.update(sys.modules)
     for resource in unreleased():
         resource.disown()
     _unreleased.clear()
