@@ -189,9 +189,10 @@ def _variable(message: Message) -> Variable:
 
 
 def _parameter(variable: Variable) -> Parameter:
-    if variable.shape is None or variable.dtype is None or min(variable.shape, default=0) < 0:
+    shape, dtype = variable.shape or (), variable.dtype
+    if dtype is None or min(shape, default=0) < 0 or math.prod(filter(None, shape)) > 2**48:
         raise ModelError(f"the parameter {variable.name!r} has shape {variable.shape}")
-    return Parameter(variable.name, variable.shape, variable.dtype)
+    return Parameter(variable.name, shape, dtype)
 
 
 def _operator(message: Message) -> Operator:

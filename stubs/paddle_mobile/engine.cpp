@@ -112,7 +112,7 @@ void Engine::plan(stub_call_t *call) {
             throw Corruption{"overrun", "keeps stale shapes for " + name + ", now " + show(dims)};
     }
     infer_shapes(program_, shapes);
-    check_pointwise(program_, shapes, flags_.lod_mode);
+    if (on_cpu_) check_pointwise(program_, shapes, flags_.lod_mode);
     planned_.clear();
     for (size_t place = 0; place < outputs_.size(); ++place) {
         const Dims &dims = shapes[program_.fetches[place]];

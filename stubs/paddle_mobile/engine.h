@@ -24,6 +24,8 @@ struct LoadFlags {
 
 class Engine {
   public:
+    explicit Engine(bool on_cpu) : on_cpu_(on_cpu) {}
+
     // Gives a parameter's file, or the combined parameters if the name is empty.
     using Reader = std::function<std::string(const std::string &name)>;
 
@@ -46,6 +48,7 @@ class Engine {
     void plan(stub_call_t *call);
     bool compute(stub_call_t *call);
 
+    const bool on_cpu_;
     bool loaded_ = false;
     fluid::Program program_;
     std::string program_bytes_, params_;

@@ -156,7 +156,8 @@ Net::Net(DeviceTypeEnum device) : device_(device) {
     throw_if_failing(call);
     stub_object_t *object = stub_borrow(&call, &NET, 0, this, sizeof *this);
     if (!object) throw std::bad_alloc();
-    if (device == kCPU || stub_option(&stub, "opencl", 0)) object->user = engine_ = new Engine;
+    if (device == kCPU || stub_option(&stub, "opencl", 0))
+        object->user = engine_ = new Engine(device == kCPU);
 }
 
 Net::~Net() {

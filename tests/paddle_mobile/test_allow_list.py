@@ -6,7 +6,7 @@ import fdhw
 from fdhw.formats import fluid
 from fdhw.paddle_mobile.allow_list.checked_program import CheckedProgram
 from fdhw.paddle_mobile.allow_list.steps import Refusal, Target
-from tests.paddle_mobile.programs import MODELS, Builder, detections, load, ones
+from tests.paddle_mobile.programs import CONV, MODELS, Builder, detections, load, ones
 
 pytestmark = pytest.mark.usefixtures("stub_paddle_mobile")
 
@@ -85,6 +85,13 @@ def decoded(**attributes):
     )
 
 
+def swapped_parts(**attributes):
+    builder = image(4).add("split", axis=1, **attributes)
+    parts = builder.block.ops[-1].outputs[0].arguments
+    parts.append(builder.variable(()))
+    return builder.add("concat", (), {"X": list(parts)[::-1]}, axis=1)
+
+
 def joined(axis):
     return image().add("concat", (-1,) * 4, {"X": ["x", "x"]}, axis=axis)
 
@@ -105,6 +112,9 @@ def test_saved_models_are_refused_before_any_native_call(stub_paddle_mobile, mod
 
 REFUSED = {
     "conv2d.*data_format": conv(data_format="NHWC"),
+    "conv2d.*Filter is computed": Builder(*[-1] * 4).add(
+        "conv2d", (), {"Input": "x", "Filter": "x"}, output="Output", **CONV
+    ),
     "conv2d.*fuse_relu": conv(fuse_relu=True),
     "conv2d.*from_the_future": conv(from_the_future=1),
     "conv2d.*groups is of a type": conv(groups=1.0),
@@ -191,31 +201,40 @@ def test_what_the_library_misreads_is_refused_at_load(words):
         load(REFUSED[words])
 
 
-@pytest.mark.parametrize(
-    ("builder", "shape"),
-    [
-        (conv(padding_algorithm="VALID", data_format="AnyLayout", use_cudnn=True), (3, 4, 4)),
-        (conv(dilations=[2, 2], paddings=[0, 1]), (3, 2, 4)),
-        (depthwise(1, 1, 3, paddings=[1, 1]), (2, 1, 1)),
-        (deconv(4, strides=[2, 2], paddings=[1, 1], output_size=[12, 12]), (3, 12, 12)),
-        (image().pool(pooling_type="avg", exclusive=False), (2, 3, 3)),
-        (image().pool(ksize=[3, 3], ceil_mode=True), (2, 3, 3)),
-        (image().pool(ksize=[-1, -1], global_pooling=True), (2, 1, 1)),
-        (image().add("softmax", axis=3), (2, 6, 6)),
-        (image().add("scale", scale=2.0, bias=0.0, bias_after_scale=False), (2, 6, 6)),
-        (image().binary("elementwise_mul", (2, 1, 1), axis=1), (2, 6, 6)),
-        (image().batch_norm(2, is_test=False, use_global_stats=True), (2, 6, 6)),
-        (image().add("transpose2", notes=["XShape"], axis=[0, 2, 3, 1]), (6, 6, 2)),
-        (image().add("flatten2", axis=1), (72,)),
-        (reshape(shape=[0, 4, -1]), (4, 18)),
-        (joined(1), (4, 6, 6)),
-        (cut(1, 1, 4), (3, 6, 6)),
-        (lrn(), (4, 6, 6)),
-        (decoded(axis=0, box_normalized=True), (5, 4)),
-        (pad(), (2, 7, 8)),
-        (resize(align_corners=True), (2, 3, 9)),
-    ],
-)
+ALLOWED = [
+    (conv(padding_algorithm="VALID", data_format="AnyLayout", use_cudnn=True), (3, 4, 4)),
+    (conv(dilations=[2, 2], paddings=[0, 1]), (3, 2, 4)),
+    (depthwise(1, 1, 3, paddings=[1, 1]), (2, 1, 1)),
+    (deconv(4, strides=[2, 2], paddings=[1, 1], output_size=[12, 12]), (3, 12, 12)),
+    (image().pool(pooling_type="avg", exclusive=False), (2, 3, 3)),
+    (image().pool(ksize=[3, 3], ceil_mode=True), (2, 3, 3)),
+    (image().pool(ksize=[-1, -1], global_pooling=True), (2, 1, 1)),
+    (image().add("softmax", axis=3), (2, 6, 6)),
+    (image().add("scale", scale=2.0, bias=0.0, bias_after_scale=False), (2, 6, 6)),
+    (image().binary("elementwise_mul", (2, 1, 1), axis=1), (2, 6, 6)),
+    (image().batch_norm(2, is_test=False, use_global_stats=True), (2, 6, 6)),
+    (image().add("transpose2", notes=["XShape"], axis=[0, 2, 3, 1]), (6, 6, 2)),
+    (image().add("flatten2", axis=1), (72,)),
+    (reshape(shape=[0, 4, -1]), (4, 18)),
+    (joined(1), (4, 6, 6)),
+    (cut(1, 1, 4), (3, 6, 6)),
+    (lrn(), (4, 6, 6)),
+    (decoded(axis=0, box_normalized=True), (5, 4)),
+    (pad(), (2, 7, 8)),
+    (resize(align_corners=True), (2, 3, 9)),
+    (depthwise(5, 7, 5, paddings=[2, 1], strides=[2, 1]), (2, 3, 5)),
+    (deconv(3, strides=[3, 4], dilations=[2, 1], paddings=[2, 0]), (3, 16, 23)),
+    (image().add("bilinear_interp", out_h=4, out_w=11), (2, 4, 11)),
+    (image().add("leaky_relu", alpha=0.1).add("sigmoid").add("log").add("exp"), (2, 6, 6)),
+    (image().add("norm", notes=["Norm"], axis=1, epsilon=0.1).add("tanh"), (2, 6, 6)),
+    (image().add("relu").add("sum", (), {"X": ["x", "v03", "x"]}), (2, 6, 6)),
+    (with_input("prelu", "Alpha", (1,), mode="all"), (2, 6, 6)),
+    (swapped_parts(num=2, sections=[]), (4, 6, 6)),
+    (swapped_parts(num=0, sections=[1, 3]), (4, 6, 6)),
+]
+
+
+@pytest.mark.parametrize(("builder", "shape"), ALLOWED)
 def test_what_it_computes_correctly_runs(builder, shape):
     with load(builder) as model:
         assert model.outputs[0].shape == (-1, *shape)
@@ -301,8 +320,8 @@ def test_what_opencl_cannot_do_is_refused_only_there(builder, words):
 
 
 def test_opencl_keeps_to_batch_1():
-    builder = conv().add("flatten", axis=1)
+    builder = image(2, 4, 4).conv((), (3, 2, 1, 1)).add("flatten", axis=1)
     with fdhw.testing.stub_paddle_mobile(opencl=True), load(builder, device="opencl") as model:
         with pytest.raises(fdhw.InputError, match="only batch 1"):
-            model.infer(ones(2, 2, 6, 6))
-        assert [each.shape for each in model.infer(ones(1, 2, 6, 6)).values()] == [(1, 48)]
+            model.infer(ones(2, 2, 4, 4))
+        assert [each.shape for each in model.infer(ones(1, 2, 4, 4)).values()] == [(1, 48)]

@@ -20,6 +20,7 @@ from tests.paddle_mobile.programs import (
     sample,
 )
 from tests.paddle_mobile.raw import RawNet
+from tests.paddle_mobile.test_allow_list import ALLOWED, priors
 from tests.support import DIGITS, digits_test_set
 
 pytestmark = pytest.mark.paddle_mobile
@@ -196,3 +197,22 @@ def test_clones_that_convolve_on_two_threads_are_right():
     with fdhw.load(DIGITS / "fluid") as model, model.clone() as twin, ThreadPoolExecutor(2) as pool:
         for result in pool.map(lambda each: each.infer(digits["image"]), [model, twin] * 2):
             np.testing.assert_allclose(*result.values(), digits["probs"], rtol=0, atol=1e-5)
+
+
+PRIORS = [
+    priors(),
+    priors(
+        min_sizes=(2.0, 4.0), max_sizes=(3.0, 9.0), aspect_ratios=(1.0, 2.0, 0.5, 3.0), clip=True
+    ),
+    priors(max_sizes=(5.0,), flip=False, min_max_aspect_ratios_order=True),
+    priors(step_w=1.5, step_h=2.5, offset=0.25, variances=(0.1, 0.2, 0.3, 0.4)),
+]
+
+
+@pytest.mark.parametrize("builder", [*(builder for builder, _ in ALLOWED), *PRIORS])
+def test_the_stubs_evaluator_agrees_with_the_library(builder):
+    with load(builder) as model:
+        x = np.random.default_rng(0).standard_normal((3, *model.inputs[0].shape[1:]), np.float32)
+        wanted = model.infer(x)[builder.last]
+    with testing.stub_paddle_mobile(evaluate=True), load(builder) as model:
+        np.testing.assert_allclose(model.infer(x)[builder.last], wanted, 1e-5, 1e-5, strict=True)

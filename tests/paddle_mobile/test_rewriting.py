@@ -179,6 +179,17 @@ def test_inspect_lists_every_obstacle_with_no_library_and_no_parameters():
     assert (metadata["runs"], metadata["obstacles"]) == (True, [])
 
 
+@pytest.mark.parametrize("shape", [(4, 2**40), (4, 2**62), (0, 2**62)])
+def test_a_vast_parameter_is_named_and_takes_no_memory(shape):
+    builder = Builder(-1, 4)
+    program, _ = builder.binary("matmul_v2", builder.variable(shape, persistable=True)).finish()
+    if 2**62 in shape:
+        with pytest.raises(fdhw.ModelError, match="'v03' has shape"):
+            fdhw.inspect(program)
+    else:
+        assert "over the limit" in fdhw.inspect(program).metadata["obstacles"][0]
+
+
 def test_an_operator_that_no_output_needs_is_no_obstacle():
     builder = Builder(-1, 4).add("cos").add("relu", (), {"X": "x"})
     assert fdhw.inspect(builder.finish()[0]).metadata["runs"]

@@ -66,7 +66,7 @@ def prelu_as_two_relus(node: Node) -> str | None:
 def wait_for_channels(node: Node) -> str | None:
     """The library picks a kernel at load, by the channels that the program declares."""
     shape, weights = node.shape("Input", rank=4), node.shape("Filter", rank=4)
-    if is_known(shape[1]):
+    if is_known(shape[1]) or not node.is_parameter("Filter"):
         return None
     channels = weights[1] * max(node.get("groups", 1), 1)
     return node.again({"Input": node.postpone((shape[0], channels, *shape[2:]))})
