@@ -13,12 +13,28 @@ from harness import judge, machine, race, show
 
 import fdhw
 from fdhw import testing
+from fdhw.formats import fluid_files, fluid_writer
+from fdhw.paddle_mobile.model import PreparedModel
+from fdhw.paddle_mobile.options import LoadOptions
 
 ROOT = Path(__file__).resolve().parent.parent
 MODELS = {
     "digits: one input, one output": ROOT / "examples/digits/fluid",
     "twoio: two inputs, two outputs": ROOT / "tests/data/paddle_mobile/twoio/combined",
+    "a MobileNet v3 block, rewritten": ROOT / "tests/data/paddle_mobile/real/p2_mobilenet_v3_block",
+    "an SSD that finds no boxes": ROOT / "tests/data/paddle_mobile/real/p1_ssd",
 }
+
+
+def as_loaded(folder: Path) -> tuple[bytes, bytes]:
+    """Return the program and the parameters that fdhw gives the library."""
+    model = fluid_files.read_model(fdhw.Source(folder))
+    variant = PreparedModel(model, LoadOptions(), "cpu", str(folder)).general
+    if variant is None or variant.values is None:
+        return model.program_data, model.parameter_data
+    program = variant.checked.program
+    weights = fluid_writer.parameter_bytes(program.parameters, variant.values)
+    return fluid_writer.program_bytes(program), weights
 
 
 @contextmanager
@@ -41,7 +57,9 @@ def bare_calls(
     net = made[0]
     feed, predict, fetch = lib.pm_feed, lib.pm_predict, lib.pm_fetch
     feeds = [arguments(*each) for each in inputs.items()]
-    fetches = [arguments(*each) for each in outputs.items()]
+    fetches = [arguments(*each) for each in outputs.items() if each[1].size]
+    rows = ffi.new("int64_t *")
+    counts = [(net, name.encode(), rows) for name, array in outputs.items() if not array.size]
     _, names, data, dims, ranks = zip(*feeds, *fetches, strict=True)
     texts = [ffi.new("char[]", name) for name in names]
     tensors = ffi.new("pm_tensor[]", list(zip(texts, dims, ranks, strict=True)))
@@ -59,12 +77,15 @@ def bare_calls(
         status |= predict(net)
         for each in fetches:
             status |= fetch(*each)
+        for each in counts:
+            status |= lib.pm_count_rows(*each)
         if status:
             check(status)
 
     try:
         options = ffi.new("pm_load_options *", {"batch_size": 1, "lod_mode": True})
-        check(lib.pm_load_files(net, bytes(folder / "model"), bytes(folder / "params"), options))
+        code, weights = as_loaded(folder)
+        check(lib.pm_load_memory(net, code, len(code), weights, len(weights), options))
         yield {"bare shim calls": step, "bare pm_infer": step_at_once}
     finally:
         lib.pm_destroy(net)

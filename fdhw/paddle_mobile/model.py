@@ -34,6 +34,8 @@ class Variant:
     values: Mapping[str, HostArray] | None
 
     def equals(self, other: Variant) -> bool:
+        if self is other:
+            return True
         mine, theirs = self.values or {}, other.values or {}
         return self.checked.program == other.checked.program and all(
             value is theirs.get(name) or np.array_equal(value, theirs[name])

@@ -136,7 +136,7 @@ class Net(SerialResource):
         """Return a copy of an output of the last prediction."""
         with self.held(), self.call_lock:
             place = _place("output", self.outputs, name)
-            if self._predicted is None:
+            if self._predicted is None or self._predicted.variant is None:
                 raise InputError(f"output {name!r} has no value until a prediction has succeeded")
             return self._predicted.fetch(place)
 

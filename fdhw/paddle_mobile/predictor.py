@@ -48,7 +48,8 @@ class Predictor:
 
     def __init__(self, library: Library, device: str) -> None:
         self.device = device
-        self.variant: Variant | None = None
+        self.variant: Variant | None = None  # what it has loaded
+        self.threads: int | None = None
         self._library, self._lib, self._ffi = library, library.lib, library.ffi
         self._pointer, self._floats = self._ffi.from_buffer, self._ffi.typeof("float[]")
         self._input_shapes: tuple[Shape, ...] = ()
@@ -62,6 +63,7 @@ class Predictor:
         self._handle = made[0]
 
     def destroy(self) -> None:
+        self.variant = None
         self._lib.pm_destroy(self._handle)
 
     def set_threads(self, count: int) -> None:
@@ -69,6 +71,7 @@ class Predictor:
         if self.device != "cpu":
             raise InputError('threads is an option of device="cpu"')
         self._library.check("SetThreadNum", self._lib.pm_set_threads(self._handle, count))
+        self.threads = count
 
     def set_cl_path(self, path: PathLike) -> None:
         if self.device != "opencl":

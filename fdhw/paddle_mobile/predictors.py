@@ -23,32 +23,32 @@ class Predictors:
         self.prepared: PreparedModel | None = None
         self._library, self._device = library, device
         self._threads: int | None = None
-        self._cl_path: PathLike | None = None
-        # Both end with the latest. One net may have nothing loaded yet.
+        # Both end with the latest.
         self._runs: dict[tuple[Shape, ...], tuple[Predictor, Run]] = {}
-        self._nets = [Predictor(library, device)]
+        self._nets: list[Predictor] = []
+        self._blank: Predictor | None = Predictor(library, device)
 
     def destroy(self) -> None:
-        self.prepared = None
+        nets = [*self._nets, self._blank] if self._blank else self._nets
+        self._nets, self._blank, self.prepared = [], None, None
         self._runs.clear()
-        while self._nets:
-            self._nets.pop().destroy()
+        for net in nets:
+            net.destroy()
 
     def set_threads(self, count: int) -> None:
-        for net in self._nets:
+        for net in self._every_net():
             net.set_threads(count)
         self._threads = count
 
     def set_cl_path(self, path: PathLike) -> None:
         if self.prepared is not None and self._device == "opencl":
             raise InputError("cl_path must be set before the model is loaded")
-        self._nets[0].set_cl_path(path)
-        self._cl_path = path
+        self._every_net()[0].set_cl_path(path)  # which holds for the whole process
 
     def load(self, prepared: PreparedModel) -> None:
         """Take a model. If its rules need sizes, the library first sees it in ``for_shapes``."""
         if prepared.general is not None:
-            self._nets[0].load(prepared.model, prepared.general, prepared.options)
+            self._net_for(prepared, prepared.general)
         # Later nets are loaded from its bytes, since the files may have changed by then.
         prepared.model = replace(prepared.model, program_path=None, parameter_path=None)
         self.prepared = prepared
@@ -62,31 +62,42 @@ class Predictors:
         """Return a net that is ready for inputs of these shapes, or raise ``InputError``."""
         key = tuple(shapes)
         if (found := self._runs.pop(key, None)) is None:
-            variant, run = self.require_model().variant_for(key)
-            found = self._net_for(variant), run
+            prepared = self.require_model()
+            variant, run = prepared.variant_for(key)
+            found = self._net_for(prepared, variant), run
         if len(self._runs) >= MAX_SHAPES:
             del self._runs[next(iter(self._runs))]
         self._runs[key] = net, run = found
-        self._nets.sort(key=lambda each: each is net)
+        self._nets = sorted(self._nets, key=lambda each: each is net)
         net.reshape(key, run)
         return net
 
-    def _net_for(self, variant: Variant) -> Predictor:
+    def _net_for(self, prepared: PreparedModel, variant: Variant) -> Predictor:
         for net in self._nets:
-            if net.variant is not None and (net.variant is variant or net.variant.equals(variant)):
+            if net.variant is not None and net.variant.equals(variant):
                 return net
-        if (blank := next((net for net in self._nets if net.variant is None), None)) is None:
-            if len(self._nets) >= MAX_NETS:
-                oldest = self._nets[0]
-                self._runs = {
-                    key: each for key, each in self._runs.items() if each[0] is not oldest
-                }
-                self._nets.pop(0).destroy()
-            self._nets.append(blank := Predictor(self._library, self._device))
-        if self._threads is not None:
-            blank.set_threads(self._threads)
-        if self._cl_path is not None:
-            blank.set_cl_path(self._cl_path)
-        prepared = self.require_model()
-        blank.load(prepared.model, variant, prepared.options)
-        return blank
+        if len(self._nets) >= MAX_NETS:
+            oldest, *others = self._nets
+            self._runs = {key: each for key, each in self._runs.items() if each[0] is not oldest}
+            self._nets = others
+            oldest.destroy()
+        # A net is loaded at most once: after an interruption it might keep the first program.
+        net, self._blank = self._blank_net(), None
+        try:
+            net.load(prepared.model, variant, prepared.options)
+        except BaseException:
+            net.destroy()
+            raise
+        self._nets += (net,)
+        return net
+
+    def _blank_net(self) -> Predictor:
+        if self._blank is None:
+            self._blank = Predictor(self._library, self._device)
+        if self._threads is not None and self._blank.threads != self._threads:
+            self._blank.set_threads(self._threads)
+        return self._blank
+
+    def _every_net(self) -> list[Predictor]:
+        """Return the loaded nets, or else the one that will be. Later ones copy their settings."""
+        return self._nets or [self._blank_net()]

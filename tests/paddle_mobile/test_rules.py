@@ -117,8 +117,10 @@ def flatten(case):
 
 @checks("squeeze_as_reshape")
 def squeeze(case):
-    x = case.start(case.size(2, 3), *case.sizes(case.size(1, 4), 1, 2), open_axes=(0,))
-    axes = case.draw(st.lists(st.integers(1, x.ndim - 1), unique=True))
+    x = case.start(*case.sizes(case.size(1, 4), 1, 2), 3, open_axes=(0,))
+    axes = case.draw(st.lists(st.integers(0, x.ndim - 1), unique=True))
+    if (0 in axes) != (len(x) == 1):  # otherwise the rank depends on the batch
+        case.block.vars[2].type.lod_tensor.tensor.dims[0] = len(x)
     case.add("squeeze2", axes=[axis - case.pick(0, x.ndim) for axis in axes])
     return x.squeeze(tuple(axis for axis in axes or range(x.ndim) if x.shape[axis] == 1))
 

@@ -100,12 +100,12 @@ def flatten_as_reshape(node: Node) -> str | None:
 def squeeze_as_reshape(node: Node) -> str:
     shape = node.shape()
     axes = {from_the_start(node, "axes", axis, len(shape)) for axis in node.get("axes", ())}
+    named = bool(axes)
     axes = axes or set(range(len(shape)))
-    # Paddle leaves an axis whose size is not 1, so even the rank can depend on the input.
+    # An axis stays unless its size is 1. Meanwhile Paddle expects that only of one that is named.
     if not all(is_known(shape[axis]) for axis in axes):
         node.wait_for_sizes()
-        axes = {axis for axis in axes if is_known(shape[axis]) or axis > 0}
-    gone = {axis for axis in axes if not shape[axis] > 1}
+    gone = {axis for axis in axes if shape[axis] == 1 or (named and not is_known(shape[axis]))}
     keep = min(gone, default=len(shape))
     rest = [size for axis, size in enumerate(shape) if axis > keep and axis not in gone]
     return node.reshape(node.input(), rest, keep=keep)
