@@ -77,12 +77,19 @@ class NetworkInfo:
     """One network of a model. Each compiled stage maps input names to shapes.
 
     ``axis_names`` has, for a tensor whose file names any axis, a name or ``""`` for each.
+    ``stage_outputs`` has each stage's largest output shapes. The rest is ``None`` in formats that
+    have no such thing: whether inputs may be smaller than a stage's, how many cores a launch
+    takes, and where the tensors lie.
     """
 
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     stages: tuple[dict[str, Shape], ...] = ()
     axis_names: dict[str, tuple[str, ...]] = field(default_factory=dict, hash=False)
+    stage_outputs: tuple[dict[str, Shape], ...] = field(default=(), compare=False)
+    dynamic: bool | None = field(default=None, compare=False)
+    cores: int | None = field(default=None, compare=False)
+    address_mode: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import reprlib
 from collections.abc import Iterable, Sequence
 from itertools import islice
@@ -57,6 +58,11 @@ def fits(shape: Shape, declared: Shape | None) -> bool:
     return len(shape) == len(declared) and all(
         wanted in (-1, size) for size, wanted in zip(shape, declared, strict=True)
     )
+
+
+def covers(shape: Shape, other: Shape) -> bool:
+    """Tell whether ``shape`` is at least ``other`` on every axis."""
+    return len(shape) == len(other) and all(map(operator.ge, shape, other))
 
 
 def covering(shapes: Iterable[Shape]) -> Shape | None:

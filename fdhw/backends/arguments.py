@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -16,7 +17,7 @@ from fdhw.errors import InputError, ModelError
 from fdhw.forms import Form
 from fdhw.host import HostArray, cleaned
 from fdhw.info import TensorInfo
-from fdhw.shapes import Shape, fits
+from fdhw.shapes import Shape, covers, fits
 
 Array = HostArray | DeviceArray
 
@@ -86,18 +87,26 @@ class Inputs(Tensors):
 
     role = "input"
 
-    def __init__(self, infos: Sequence[TensorInfo], device: Device, cast: bool = False) -> None:
+    def __init__(
+        self,
+        infos: Sequence[TensorInfo],
+        device: Device,
+        cast: bool = False,
+        advice: Mapping[str, str] | None = None,
+    ) -> None:
         super().__init__(infos, device)
         self.cast = cast
+        self._advice = advice or {}
 
     def adopt(self, values: Sequence[object]) -> list[Array]:
         """Return the inputs as arrays, once their dtypes and shapes are known to be usable."""
         arrays = list(map(self._adopt, values, self.infos, self.labels))
         for what, info, array in zip(self.labels, self.infos, arrays, strict=True):
             if not fits(array.shape, info.shape):
+                own = self._advice.get(info.name) if array.ndim == len(info.shape or ()) else None
                 raise InputError(
                     f"{what} has shape {array.shape}, but the model takes {info.shape}"
-                    + _shape_advice(array.shape, info.shape)
+                    + (f"; {own}" if own else _shape_advice(array.shape, info.shape))
                 )
         return arrays
 
@@ -144,6 +153,25 @@ class Outputs(Tensors):
     """The rules for a model's outputs, and for the arrays of ``out=``."""
 
     role = "output"
+
+    def __init__(
+        self, infos: Sequence[TensorInfo], device: Device, bounds: Mapping[str, Shape] | None = None
+    ) -> None:
+        super().__init__(infos, device)
+        self._bounds = bounds or {}
+
+    def part_for(self, place: int, array: Array, shape: Shape) -> Array:
+        """Return where a result goes in an ``out=`` array: in all of it, unless it is a buffer."""
+        bound = self._bounds.get(self.names[place])
+        if array.shape == shape or bound is None:
+            return array
+        if not (covers(array.shape, bound) and covers(array.shape, shape)):
+            return array
+        if isinstance(array, DeviceArray):
+            return array.reinterpret(shape, array.dtype)
+        if array.flags.c_contiguous:
+            return array.reshape(-1)[: math.prod(shape)].reshape(shape)
+        return array[tuple(map(slice, shape))]
 
     def by_name(self, values: Sequence[Array]) -> dict[str, Any]:
         """Return one value per tensor as a dict."""

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from types import MethodType
+from types import MappingProxyType, MethodType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 from fdhw import catalog
@@ -46,6 +47,10 @@ class Backend(SerialResource, ABC):
 
     name: ClassVar[str] = ""
     may_write_over_inputs = False  # whether the hooks cope with an ``out`` that overlaps an input
+    # These two are by tensor name, and are set before ``__init__``. For an output whose size only
+    # the run tells, an ``out`` array of at least its bound is a buffer, and the result its start.
+    output_bounds: Mapping[str, Shape] = MappingProxyType({})
+    shape_advice: Mapping[str, str] = MappingProxyType({})  # ends the error for an input's shape
 
     noun = "model"
     closes_first = True
@@ -200,7 +205,10 @@ class Backend(SerialResource, ABC):
 
     def declare(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
         """Replace ``inputs`` and ``outputs``, for a subclass that learns them as it runs."""
-        tensors = Inputs(inputs, self._device, self._cast), Outputs(outputs, self._device)
+        tensors = (
+            Inputs(inputs, self._device, self._cast, self.shape_advice),
+            Outputs(outputs, self._device, self.output_bounds),
+        )
         self._no_targets: Sequence[None] = (None,) * len(outputs)
         self._inputs, self._outputs = tensors
         self._shapes: list[Shape] | None = None
@@ -280,6 +288,11 @@ class Backend(SerialResource, ABC):
             self.on_close()
         finally:
             self._device.remove_user(self, collected=self.__collected)
+
+    def disown(self) -> None:
+        # A library's destructors would call its device or join its threads, which are not here.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(vars(self).copy()))
+        super().disown()
 
     def __del__(self) -> None:
         self.__collected = True

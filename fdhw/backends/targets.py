@@ -61,12 +61,14 @@ class Targets:
             if target is None:
                 continue
             result, given = results[place], self.given[place]
+            if (part := self._outputs.part_for(place, target, result.shape)) is not target:
+                target = given = part
             if result is not target:  # all are checked before any is written
                 self._outputs.check(place, target, result.shape, result.dtype)
                 pending.append((target, result))
             foreign = self._on_device and not isinstance(given, DeviceArray)
             filled[place] = target if foreign else given
-        for target, result in pending:
+        for target, result in pending:  # neither copies a part that the backend wrote in place
             if isinstance(target, DeviceArray):
                 target.copy_from(result)
             else:

@@ -76,6 +76,7 @@ class IsolatedBackend(Backend):
             inputs, outputs = facts.declaration[:2]
             self._binds = facts.may_learn
             self._by_name = False
+            self.output_bounds, self.shape_advice = facts.output_bounds, facts.shape_advice
             metadata = pickle.loads(facts.metadata)
             super().__init__(
                 inputs=inputs, outputs=outputs, device=device, metadata=metadata, cast=facts.cast
@@ -129,6 +130,8 @@ class IsolatedBackend(Backend):
         return portable.loads(bound, arrays.__getitem__)
 
     def on_infer(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
+        if self.output_bounds:
+            out = self._without_buffers(out)
         with self._supervisor.call(self._timeout) as call:
             last = call.channel.last_call
             if (
@@ -149,6 +152,8 @@ class IsolatedBackend(Backend):
     def on_enqueue(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
         if not isinstance(self.device, IsolatedDevice):
             return self.on_infer(inputs, out)
+        if self.output_bounds:
+            out = self._without_buffers(out)
         with self._supervisor.call(self._timeout) as call:
             targets: dict[str, Any] = dict(zip(self._output_names, out, strict=True))
             request = self._origin.key, self._send(call, inputs), self._room_for(call, out)
@@ -243,6 +248,11 @@ class IsolatedBackend(Backend):
     def _send(self, call: Call, inputs: Sequence[Array]) -> list[Place] | dict[str, Place]:
         places = [locate(call, array) for array in inputs]
         return dict(zip(self._input_names, places, strict=True)) if self._by_name else places
+
+    def _without_buffers(self, out: Sequence[Array | None]) -> list[Array | None]:
+        """The child's answer would not say how much of one it had filled."""
+        named = zip(self._output_names, out, strict=True)
+        return [None if name in self.output_bounds else target for name, target in named]
 
     def _room_for(self, call: Call, out: Sequence[Array | None]) -> dict[str, Place]:
         return {

@@ -13,6 +13,7 @@ from fdhw.backends.learning import may_learn
 from fdhw.cpu import CpuDevice
 from fdhw.device import Device
 from fdhw.info import TensorInfo
+from fdhw.shapes import Shape
 
 # What the base classes set on an instance. A stand-in has its own.
 _BOOKKEEPING = {"call_lock", "closes_when_unused", "holds", "space"}
@@ -41,6 +42,8 @@ class ModelFacts:
     declaration: Declaration
     metadata: bytes
     cast: bool
+    output_bounds: dict[str, Shape]
+    shape_advice: dict[str, str]
     may_learn: bool
     members: dict[str, bool]
     on_host: bool
@@ -54,6 +57,8 @@ class ModelFacts:
             Declaration.of(model),
             portable.dumps(model.metadata, "the model's metadata"),
             model.declared_tensors.inputs.cast,
+            dict(model.output_bounds),
+            dict(model.shape_advice),
             may_learn(model),
             _members(model, Backend),
             isinstance(model.device, CpuDevice),
