@@ -18,7 +18,6 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, ClassVar, NoReturn
 
 from fdhw.errors import ClosedError
@@ -232,11 +231,6 @@ class SerialResource(Resource):
     def disown(self) -> None:
         super().disown()
         self.call_lock = threading.RLock()  # a thread that is gone may have had it
-
-    @contextmanager
-    def exclusively(self) -> Iterator[None]:
-        with self.call_lock, self.held():
-            yield
 
 
 def unreleased() -> list[Resource]:

@@ -53,8 +53,7 @@ class Flag(click.Option):
             raise click.ClickException(problem) from None
 
 
-_ANY, _SOPHGO, _TENSORRT = "Any backend", "Sophgo", "TensorRT"
-_POROS, _PADDLE = "Poros (also --fp16, --tf32, --workspace)", "paddle-mobile (also --library)"
+_ANY = "Any backend"
 
 INPUT_SHAPE = Flag(
     "Options",
@@ -84,66 +83,6 @@ _FLAGS = (
         parsing.by_name(parsing.literal, str.partition),
         multiple=True,
     ),
-    Flag(_SOPHGO, "--simulator", "Run on Sophgo's simulator, which is installed on first use."),
-    Flag(_SOPHGO, "--network", "Which of the file's networks to run. Default: the first.", "NAME"),
-    Flag(_SOPHGO, "--any-batch", "Split and pad any batch over the compiled stages."),
-    Flag(_SOPHGO, "--float-io", "Take and give float32 for quantised and 16-bit tensors."),
-    Flag(_SOPHGO, "--cores", "The cores to run on, such as 0,1.", "LIST", parsing.whole_numbers),
-    Flag(_SOPHGO, "--share-memory", "Let the file's networks share their scratch memory."),
-    Flag(_SOPHGO, "--library", "Where the vendor's library is.", "PATH"),
-    Flag(
-        _TENSORRT,
-        "--shape shapes",
-        "An input's range, such as x=1x3x8x8:4x3x8x8:16x3x8x8, or its one shape. Repeatable.",
-        "NAME=MIN:OPT:MAX",
-        parsing.by_name(parsing.shape_range, str.rpartition),
-        multiple=True,
-    ),
-    Flag(_TENSORRT, "--fp16", "Compute in half precision."),
-    Flag(_TENSORRT, "--tf32/--no-tf32", "Allow or forbid TF32 arithmetic."),
-    Flag(
-        _TENSORRT,
-        "--workspace",
-        "The builder's memory limit, such as 2G.",
-        "SIZE",
-        parsing.byte_size,
-    ),
-    Flag(
-        _TENSORRT,
-        "--plugin plugins",
-        "A plugin library. Repeatable.",
-        "FILE",
-        tuple,
-        multiple=True,
-    ),
-    Flag(_TENSORRT, "--cache/--no-cache", "Keep built engines, and use those kept."),
-    Flag(_TENSORRT, "--rebuild/--no-rebuild", "Build again for an input that is out of range."),
-    Flag(_TENSORRT, "--cuda-graph/--no-cuda-graph", "Replay repeated shapes as CUDA graphs."),
-    Flag(_TENSORRT, "--allow-host-code", "Load an engine that carries code. Trust its maker."),
-    Flag(
-        _POROS,
-        "--prewarm",
-        "Compile for one set of inputs: a .npz, or .npy files in order with commas. Repeatable.",
-        "FILES",
-        tuple,
-        multiple=True,
-    ),
-    Flag(_POROS, "--engine", "Insist on tensorrt or on torch.", "NAME"),
-    Flag(_POROS, "--long-to-int/--no-long-to-int", "Use int32 for int64 inside engines."),
-    Flag(
-        _POROS,
-        "--unconst-ops-threshold",
-        "Leave a graph of at most this many operators in torch.",
-        "N",
-        parsing.whole_number,
-    ),
-    Flag(_PADDLE, "--params", "The parameter file, if it is not beside the model.", "FILE"),
-    Flag(_PADDLE, "--threads", "How many CPU threads to use.", "N", parsing.whole_number),
-    Flag(_PADDLE, "--cl-path", "The folder of the OpenCL kernels.", "FOLDER"),
-    Flag(_PADDLE, "--optimize/--no-optimize", "Let the library fuse operators."),
-    Flag(_PADDLE, "--quantification", "The parameters are stored quantised."),
-    Flag(_PADDLE, "--batch-size", "The batch size to load for.", "N", parsing.whole_number),
-    Flag(_PADDLE, "--lod-mode/--no-lod-mode", "Work out shapes again for each input."),
 )
 
 
@@ -152,7 +91,7 @@ def _declared_flags() -> Iterator[Flag]:
     owners: dict[str, list[str]] = {}
     options: dict[str, Option] = {}
     for name, entry in catalog.BACKENDS.items():
-        kind = getattr(backend_named(name).__init__, "options", Options)
+        kind: type[Options] = vars(backend_named(name).__init__)["options"]
         for keyword, option in kind.declared().items():
             owners.setdefault(keyword, []).append(entry.title)
             if option.help is not None:
