@@ -16,7 +16,6 @@ from fdhw.host import HostArray
 from fdhw.info import ModelInfo, NetworkInfo, TensorInfo
 from fdhw.paddle_mobile.allow_list import opencl
 from fdhw.paddle_mobile.allow_list.checked_program import CheckedProgram, Run, interface_obstacles
-from fdhw.paddle_mobile.allow_list.checks import size_problem
 from fdhw.paddle_mobile.allow_list.steps import ROWS, Refusal, Target, is_known, with_unknowns
 from fdhw.paddle_mobile.options import LoadOptions
 from fdhw.paddle_mobile.rewriting import rewrite
@@ -183,7 +182,7 @@ def _input_problem(declared: Shape, taken: Shape, target: Target) -> str | None:
         )
     if target.opencl and (problem := opencl.input_problem(taken)):
         return f"has shape {taken}, but {problem}"
-    return size_problem(with_unknowns(taken))
+    return None
 
 
 def _output(info: TensorInfo, shape: Shape) -> TensorInfo:

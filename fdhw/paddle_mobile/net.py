@@ -15,8 +15,8 @@ from fdhw.info import TensorInfo
 from fdhw.paddle_mobile.allow_list.steps import FLOAT32
 from fdhw.paddle_mobile.library import Library, find_library
 from fdhw.paddle_mobile.model import PreparedModel
-from fdhw.paddle_mobile.options import LoadOptions
-from fdhw.paddle_mobile.predictor import PathLike, Predictor
+from fdhw.paddle_mobile.options import LoadOptions, PathLike
+from fdhw.paddle_mobile.predictor import Predictor
 from fdhw.paddle_mobile.predictors import Predictors
 from fdhw.resources import SerialResource
 from fdhw.shapes import ShapeLike, reshaped

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from functools import partial
 
 from fdhw import parsing
 from fdhw.options import Options, flag, integer, option
+
+PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True, kw_only=True)

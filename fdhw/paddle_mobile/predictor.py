@@ -19,10 +19,9 @@ from fdhw.paddle_mobile.allow_list.checked_program import Run
 from fdhw.paddle_mobile.allow_list.steps import FLOAT32, ROWS
 from fdhw.paddle_mobile.library import Library
 from fdhw.paddle_mobile.model import Variant
-from fdhw.paddle_mobile.options import LoadOptions
+from fdhw.paddle_mobile.options import LoadOptions, PathLike
 from fdhw.shapes import Shape
 
-PathLike = str | os.PathLike[str]
 MAX_THREADS = 1024
 
 # Two nets that convolve at once would overwrite, and even free, each other's scratch buffer.

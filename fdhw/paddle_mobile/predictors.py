@@ -9,7 +9,8 @@ from fdhw.errors import InputError
 from fdhw.paddle_mobile.allow_list.checked_program import Run
 from fdhw.paddle_mobile.library import Library
 from fdhw.paddle_mobile.model import PreparedModel, Variant
-from fdhw.paddle_mobile.predictor import PathLike, Predictor
+from fdhw.paddle_mobile.options import PathLike
+from fdhw.paddle_mobile.predictor import Predictor
 from fdhw.shapes import Shape
 
 MAX_NETS = 4  # each has a copy of the weights

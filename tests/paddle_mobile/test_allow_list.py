@@ -151,6 +151,7 @@ REFUSED = {
     "multiclass_nms.*normalized": detections(normalized=False),
     "scale.*depend on the data": detections().add("scale", scale=2.0, bias=0.0),
     "multiclass_nms.*batch 2": detections(batch=2),
+    "'x'.*over the limit": image(2**62, -1).add("nearest_interp", scale=2.0, align_corners=False),
     "over the limit": Builder(1, 2**14, 1).mul((1, 2**15), rows=2),
 }
 

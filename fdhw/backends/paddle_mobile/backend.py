@@ -15,8 +15,6 @@ from fdhw.formats import fluid_files
 from fdhw.info import ModelInfo, TensorInfo
 from fdhw.options import takes, takes_changes
 from fdhw.paddle_mobile.library import Library, find_library
-from fdhw.paddle_mobile.model import PreparedModel, describe
-from fdhw.paddle_mobile.predictors import Predictors
 from fdhw.shapes import Shape
 from fdhw.sources import Source
 
@@ -46,6 +44,10 @@ class PaddleMobileBackend(Backend):
     def _open(
         self, model: fluid_files.Model, options: PaddleMobileOptions, library: Library | None
     ) -> None:
+        # Every ``fdhw.load`` may import this module, and only a Fluid model needs the rules.
+        from fdhw.paddle_mobile.model import PreparedModel
+        from fdhw.paddle_mobile.predictors import Predictors
+
         kind = _kind_of(options.device)
         prepared = PreparedModel(model, options, kind, self._label)
         self._library = library or find_library(options.library)
@@ -85,6 +87,8 @@ class PaddleMobileBackend(Backend):
 
     @classmethod
     def describe(cls, source: Source) -> ModelInfo:
+        from fdhw.paddle_mobile.model import describe
+
         return describe(fluid_files.read_program(source))
 
     def on_shapes(self, shapes: Sequence[Shape]) -> Sequence[Shape | None]:

@@ -1,7 +1,5 @@
 """The options of ``PaddleMobileBackend``, besides those of ``Load``."""
 
-# ruff: noqa: RUF009 (``option`` makes a field)
-
 from __future__ import annotations
 
 from dataclasses import dataclass
@@ -9,8 +7,7 @@ from dataclasses import dataclass
 from fdhw import parsing
 from fdhw.device import Device
 from fdhw.options import flag, option
-from fdhw.paddle_mobile.options import LoadOptions
-from fdhw.paddle_mobile.predictor import PathLike
+from fdhw.paddle_mobile.options import LoadOptions, PathLike
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,6 +17,7 @@ from fdhw.paddle_mobile.allow_list.steps import (
     Allowed,
     Refusal,
     Step,
+    is_known,
     main_results,
 )
 from fdhw.shapes import Shape
@@ -70,7 +71,7 @@ def size_problem(shape: Shape) -> str | None:
     """Say why the library cannot hold a tensor, if it cannot."""
     if not 0 < len(shape) <= MAX_RANK or any(size < 1 for size in shape):
         return f"has shape {shape}, not 1 to {MAX_RANK} sizes above 0"
-    if math.prod(shape) > MAX_ELEMENTS:
+    if math.prod(filter(is_known, shape)) > MAX_ELEMENTS:
         return f"of shape {shape} is over the limit of {MAX_ELEMENTS:,} values"
     return None
 

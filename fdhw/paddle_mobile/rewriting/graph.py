@@ -71,10 +71,12 @@ class Graph:
                 self._rules.setdefault(kind, []).append(each)
         for name, value in values.items():
             self.add_parameter(value, name)
-        for info, shape in zip(source.inputs, input_shapes, strict=True):
-            self.add_value(shape, info.name)
         # The value that each of the user's names has now: None if an obstacle hides its shape.
-        self._meanings: dict[str, str | None] = {name: name for name in self.shapes}
+        self._meanings: dict[str, str | None] = {name: name for name in values}
+        for info, shape in zip(source.inputs, input_shapes, strict=True):
+            if problem := checks.size_problem(shape):
+                self._obstacles.append(Refusal(f"input {info.name!r} {problem}"))
+            self._meanings[info.name] = None if problem else self.add_value(shape, info.name)
 
     def rewrite(self, hide_sizes: bool) -> Rewritten:
         for operator in _needed(self._source):
@@ -162,9 +164,10 @@ class Graph:
 
     def _as_declared(self, name: str) -> str | None:
         variable = self._source.variables.get(name)
-        if variable is None or variable.dtype != FLOAT32 or not variable.shape:
+        if variable is None or variable.dtype != FLOAT32:
             return None
-        return self.add_value(with_unknowns(variable.shape)) if all(variable.shape) else None
+        shape = with_unknowns(variable.shape or ())
+        return None if checks.size_problem(shape) else self.add_value(shape)
 
     def _completed(self, operator: Operator) -> Operator:
         """Give an operator new results and the slots that the library looks up, and no hints."""
