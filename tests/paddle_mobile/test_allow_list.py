@@ -302,7 +302,7 @@ def test_a_hint_of_a_type_that_the_library_cannot_parse_is_dropped():
 @pytest.mark.parametrize(
     ("builder", "words"),
     [
-        (with_input("prelu", "Alpha", (1,), mode="all"), "prelu.*no OpenCL kernel"),
+        (with_input("prelu", "Alpha", (2,), mode="channel"), "prelu.*no OpenCL kernel"),
         (image().add("log"), "log.*no OpenCL kernel"),
         (image().add("sum"), "sum.*no OpenCL kernel"),
         (image().add("norm", notes=["Norm"], axis=1, epsilon=0.1), "norm.*no OpenCL kernel"),

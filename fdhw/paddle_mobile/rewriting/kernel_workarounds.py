@@ -55,7 +55,7 @@ def state_axis_for_opencl(node: Node) -> str | None:
 def prelu_as_two_relus(node: Node) -> str | None:
     """Above batch 1 the kernel reads past its slopes."""
     x, shape, mode = node.input(), node.shape(), node.get("mode", "all")
-    if len(shape) < 2 or shape[0] == 1 or mode not in ("channel", "element"):
+    if node.target.opencl or len(shape) < 2 or shape[0] == 1 or mode not in ("channel", "element"):
         return None
     slopes = node.reshape(node.input("Alpha"), shape[1:2] if mode == "channel" else shape[1:])
     below = node.add("elementwise_mul", node.add("relu", node.scale(x, -1)), slopes, axis=1)
