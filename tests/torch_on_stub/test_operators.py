@@ -121,6 +121,19 @@ def test_scalars_conjugates_and_out(call):
     torch.testing.assert_close(call(x.cuda()).cpu(), call(x), rtol=0, atol=0)
 
 
+def test_an_extension_that_writes_without_saying_so(monkeypatch):
+    def load(path):
+        library.define("double(Tensor x) -> ()")
+        library.impl("double", lambda x: x.mul_(2).numel() and None, "CPU")
+        library.impl("double", lambda x: None, "CUDA")
+
+    library, x = torch.library.Library("sloppy", "DEF"), cuda(1.0, 2.0)
+    monkeypatch.setattr("ctypes.CDLL", load)
+    torch.ops.load_library("libsloppy.so")
+    torch.ops.sloppy.double(x)
+    assert x.tolist() == [2, 4]
+
+
 def test_a_host_scalar_is_read_at_the_launch():
     factor = torch.tensor(2.0)
     y = cuda(1.0) * factor

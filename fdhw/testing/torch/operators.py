@@ -157,7 +157,16 @@ class Operator:
     def _round_trip(self, arguments: Arguments, device: int) -> object:
         """Wait for the inputs, and compute on the host."""
         on_the_cpu = self._drawn(_on_the_cpu(torch.Tensor.cpu, arguments))
+        pairs = zip(leaves(arguments), leaves(on_the_cpu), strict=True)
+        watched = [
+            (original, copy, copy.clone())
+            for original, copy in (pairs if self._schema.is_extension else ())
+            if isinstance(original, torch.Tensor)
+        ]
         results = precision.attempt(self._schema, self._compute, on_the_cpu)[1]
+        for original, copy, before in watched:
+            if copy.shape == before.shape and not torch.equal(copy, before):
+                original.copy_(copy)
         originals = self._schema.write_back(arguments, on_the_cpu)
 
         def upload(result: object) -> object:

@@ -43,9 +43,11 @@ class Schema:
         self._updates_statistics = "running_mean" in self.names and "backward" not in self.short
         self._tensors = [each.name for each in schema.arguments if str(each.type) == "Tensor"]
         self._takes_numbers = torch._C._should_allow_numbers_as_tensors(self.short)
+        # Nothing tells whether an extension's sizes depend on the data, or all that it writes.
+        self.is_extension: bool = op.namespace != "aten"
         self._always_waits = (
             waits
-            or op.namespace != "aten"  # nothing tells whether its sizes depend on the data
+            or self.is_extension
             or any(str(each.type) in ("bool", "float", "number") for each in schema.returns)
             or (torch.Tag.dynamic_output_shape in tags and self.short != "index")
             or _WAITS.fullmatch(self.short) is not None
