@@ -104,6 +104,7 @@ def test_what_waits(call, waits, fdhw_stub):
         lambda x: torch.remainder(7, x),
         lambda x: x.int() & 2,
         lambda x: x.int().copysign(-0.5),
+        lambda x: x.byte()[0].copysign(-3),
         lambda x: x.double().xlogy(0.1),
         lambda x: x[0].fmod(0.3),
         lambda x: x * torch.tensor(2.0),

@@ -49,7 +49,7 @@ class Operator:
 
     def _call(self, args: tuple[object, ...], kwargs: Arguments) -> object:
         schema = self._schema
-        arguments = schema.bind(args, kwargs)
+        arguments = dict(zip(schema.names, args, strict=False), **kwargs)
         device = schema.device(arguments)
         if schema.draws(arguments):
             arguments["generator"] = Draw(arguments.get("generator"), device)
@@ -156,6 +156,7 @@ class Operator:
 
     def _round_trip(self, arguments: Arguments, device: int) -> object:
         """Wait for the inputs, and compute on the host."""
+        torch.cuda.current_stream(device).synchronize()
         on_the_cpu = self._drawn(_on_the_cpu(torch.Tensor.cpu, arguments))
         pairs = zip(leaves(arguments), leaves(on_the_cpu), strict=True)
         watched = [

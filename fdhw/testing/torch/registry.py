@@ -105,12 +105,13 @@ def _computed(launcher: Launcher, name: str, *, waits: bool = False) -> Callable
     @functools.cache  # a program uses few of the thousand
     def operator() -> Operator:
         op = attrgetter(name.replace("::", ".") + ("" if "." in name else ".default"))(torch.ops)
-        return Operator(launcher, Schema(op, waits=waits), VERSIONS.get(name, op))
+        schema = Schema(op, waits=waits)
+        return Operator(launcher, schema, VERSIONS.get(name, schema.call))
 
     def kernel(*args: object, **kwargs: object) -> object:
         try:
             return operator()(*args, **kwargs)
-        except AttributeError as error:
+        except (AttributeError, TypeError) as error:
             versions.blame(error)
             raise
 

@@ -28,6 +28,7 @@ class Schema:
 
     def __init__(self, op: torch._ops.OpOverload, *, waits: bool = False) -> None:
         schema, packet = op._schema, op.overloadpacket
+        self._op = op
         self.name: str = schema.name
         self.short: str = packet.__name__
         self.names = [each.name for each in schema.arguments]
@@ -53,20 +54,15 @@ class Schema:
             or _WAITS.fullmatch(self.short) is not None
         )
 
-    def bind(self, args: tuple[object, ...], kwargs: Arguments) -> Arguments:
-        """Name the arguments of a call."""
-        arguments = dict(zip(self.names, args, strict=False), **kwargs)
-        if self._takes_numbers:
-            return arguments
-        # torch unwraps a scalar operand on its way to Python, and few operators take it back.
-        for name in self._tensors:
-            if isinstance(number := arguments.get(name), int | float | complex):
-                others = [arguments[n] for n in self._tensors if torch.is_tensor(arguments[n])]
-                operand = others[min(len(others) - 1, self.short == "where")]
-                arguments[name] = torch.tensor(number, dtype=_widest(number)).to(
-                    torch.result_type(operand, number)
-                )
-        return arguments
+    def call(self, /, **arguments: object) -> object:
+        """Call torch's own kernel."""
+        # torch unwraps a scalar operand on its way to Python. Most operators take it back only
+        # through the overload that wrapped it.
+        if self._takes_numbers or not any(
+            isinstance(arguments.get(name), int | float | complex) for name in self._tensors
+        ):
+            return self._op(**arguments)
+        return self._op.overloadpacket(**arguments)
 
     def draws(self, arguments: Arguments) -> bool:
         """Tell whether a call needs a generator."""
@@ -153,7 +149,3 @@ class Schema:
 def _is_dense(view: View) -> bool:
     geometry = view.geometry
     return view.span()[1] == view.nbytes and torch.Size(geometry.shape).numel() == geometry.extent
-
-
-def _widest(number: complex) -> torch.dtype | None:
-    return {float: torch.float64, complex: torch.complex128}.get(type(number))
