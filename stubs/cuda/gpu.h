@@ -87,6 +87,7 @@ typedef struct kernel {
 
 typedef struct {
     uint64_t id, previous, awaited; /* ids grow, and 0 is none */
+    uint64_t follows;               /* real work that it waits for, which often spares a search */
     work_kind_t kind;
     char name[128];
     uint64_t stream;

@@ -117,7 +117,14 @@ static bool marks_real_work(void) {
     return false;
 }
 
+/* The id itself if that is real work, or else some that it waits for, if any is known. */
+static uint64_t real_work_at(const work_list_t *list, uint64_t id) {
+    work_t **found = find(list, id);
+    return !found ? 0 : (*found)->kind == MARKER ? (*found)->follows : id;
+}
+
 bool is_busy(uint64_t id) {
+    if (find(&pending, real_work_at(&pending, id))) return true;
     mark_ancestors(&pending, id);
     return marks_real_work();
 }
@@ -143,6 +150,7 @@ static void find_race(stub_call_t *call, work_list_t *list, const work_t *work) 
         for (const range_t *range = work->ranges; range < work->ranges + work->count; range++) {
             const range_t *other = range->memory ? conflict(earlier, range) : NULL;
             if (!other) continue;
+            if (work->follows == earlier->id) break;
             if (!marked) mark_ancestors(list, work->id);
             marked = true;
             if (earlier->marked) break;
@@ -212,6 +220,17 @@ static void wait_for_another_thread(void) {
 }
 
 /* Callbacks let other threads in, so work is named by id and looked up again at each step. */
+static void run_and_remove(stub_call_t *call, uint64_t id) {
+    work_t **place;
+    while ((place = find(&pending, id)) && (*place)->running) wait_for_another_thread();
+    if (!place) return;
+    work_t *work = *place;
+    run(call, work);
+    place = find(&pending, id);
+    memmove(place, place + 1, (size_t)(pending.items + --pending.count - place) * sizeof work);
+    free_work(work);
+}
+
 static void run_marked(stub_call_t *call) {
     size_t count = 0;
     uint64_t *ids = zeroed((pending.count + 1) * sizeof *ids);
@@ -221,16 +240,7 @@ static void run_marked(stub_call_t *call) {
         stub_violation(call, "deadlock", "waits for the device from inside a host function");
         count = 0;
     }
-    for (size_t i = 0; i < count; i++) {
-        work_t **place;
-        while ((place = find(&pending, ids[i])) && (*place)->running) wait_for_another_thread();
-        if (!place) continue;
-        work_t *work = *place;
-        run(call, work);
-        place = find(&pending, ids[i]);
-        memmove(place, place + 1, (size_t)(pending.items + --pending.count - place) * sizeof work);
-        free_work(work);
-    }
+    for (size_t i = 0; i < count; i++) run_and_remove(call, ids[i]);
     free(ids);
 }
 
@@ -291,11 +301,13 @@ cudaError_t submit(stub_call_t *call, stream_t *stream, work_t *work, uint64_t *
     work->device = stream->device;
     stream->polls = 0;
     work_list_t *list = capture ? &capture->nodes : &pending;
+    work->follows = real_work_at(list, work->awaited);
+    if (!work->follows) work->follows = real_work_at(list, work->previous);
     append_work(list, work);
     find_race(call, list, work);
     if (capture || this_thread()->in_callback) return cudaSuccess;
     if (work->kind == MARKER && !is_busy(work->id)) run_marked(call); /* reached at once */
     while (pending.count > MAX_PENDING || (pending.count > 1 && staged_bytes > MAX_STAGED_BYTES))
-        finish(call, pending.items[0]->id);
+        run_and_remove(call, pending.items[0]->id); /* the oldest waits for nothing */
     return cudaSuccess;
 }
