@@ -57,9 +57,15 @@ def test_a_kernel_that_fails_leaves_poison_and_fails_the_wait():
 
 
 def test_a_compiled_kernel_of_torchs_is_refused():
-    with pytest.raises(RuntimeError, match=r"cannot compute the kernel .*spin_kernel"):
-        torch.cuda._sleep(1)
+    twice = torch.cuda.jiterator._create_jit_fn("template <class T> T twice(T x) { return 2 * x; }")
+    with pytest.raises(RuntimeError, match="cannot compute the kernel twice"):
+        twice(cuda(1.0))
     assert process.take_violations()
+
+
+def test_sleep_keeps_a_stream_busy():
+    torch.cuda._sleep(10**12)
+    assert not torch.cuda.current_stream().query()
 
 
 def test_an_interrupt_inside_a_kernel_reaches_the_program(monkeypatch):

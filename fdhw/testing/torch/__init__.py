@@ -23,8 +23,9 @@ def install(gpu: CudaStub) -> None:
     try:
         from fdhw.testing.torch import detours, kernels, registry
 
-        registry.replace_operators(kernels.Launcher(gpu))
-        detours.avoid_other_libraries()
+        launcher = kernels.Launcher(gpu)
+        registry.replace_operators(launcher)
+        detours.avoid_compiled_kernels(launcher)
     except Exception as error:
         versions.blame(error)
         raise

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 import torch
 import torch.cuda.nccl
 
+from fdhw.testing.torch.kernels import Launcher
 
-def avoid_other_libraries() -> None:
+
+def avoid_compiled_kernels(launcher: Launcher) -> None:
     """Keep torch on its own operators, whatever a program asks for."""
     # Many programs begin with ``cudnn.enabled = True``, so the switch is taken out.
     torch._C._set_cudnn_enabled(False)
@@ -19,6 +21,10 @@ def avoid_other_libraries() -> None:
     # DataParallel can do without NCCL.
     torch.cuda.nccl.is_available = lambda tensors: False
     torch._C._broadcast_coalesced = _broadcast
+    # Tests of streams use it to keep one busy, as any pending kernel does here.
+    torch._C._cuda_sleep = lambda cycles: launcher.launch(
+        "torch.cuda._sleep", torch.cuda.current_device(), lambda: None, [], []
+    )
 
 
 def _uncompiled(
