@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-NATIVE := $(wildcard drivers/*.* drivers/*/*.* stubs/*/*.*)
+NATIVE := $(wildcard drivers/*.* drivers/*/*.* stubs/*.* stubs/*/*.*)
 BENCHMARKS := import_time conversions sophgo_overhead paddle_mobile_overhead poros_latency isolation pool soak
 
 .PHONY: demo test lint bench gpu simulator clean
@@ -9,9 +9,15 @@ BENCHMARKS := import_time conversions sophgo_overhead paddle_mobile_overhead por
 demo: simulator
 	$(BIN)/python examples/digits/classify.py
 
-# Sophgo's simulator exists for x86-64 alone. Elsewhere its tests are skipped.
+# With ARGS, a run may select no test, which pytest's status 5 says.
+pytest = $(BIN)/python -m pytest $(1) $(ARGS) $(if $(ARGS),|| [ $$? = 5 ])
+
+# Sophgo's simulator spins a core for the rest of its process, so its tests have their own. It
+# exists for x86-64 alone, and elsewhere they are skipped.
 test: lint $(if $(filter x86_64,$(shell uname -m)),simulator)
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(call pytest,-n 2 --dist loadgroup -m "not simulator and not gpu")
+	$(call pytest,-m simulator)
+	OMP_NUM_THREADS=1 $(BIN)/fdhw-stub cuda --devices 2 -- $(call pytest,-n 2 -m gpu)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -19,7 +25,8 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 bench: $(VENV)/.dev
-	@status=0; for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
+	@status=0; for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || status=1; done; \
+	$(BIN)/fdhw-stub cuda -- $(BIN)/python benchmarks/torch_on_stub.py && exit $$status
 
 gpu: $(VENV)/.dev
 	PYTHON=$(BIN)/python bash benchmarks/run_on_gpu.sh

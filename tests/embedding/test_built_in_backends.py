@@ -10,9 +10,11 @@ import pytest
 
 import fdhw
 from fdhw import testing
+from fdhw.testing import process
 from tests.embedding.stubbed import StubbedTensorRT
 from tests.embedding.toy import rows
 from tests.support import ROOT
+from tests.tensorrt.test_on_a_gpu import stub_kernel
 
 
 @pytest.fixture(scope="module")
@@ -134,17 +136,17 @@ def test_two_clones_on_a_gpu_share_an_engine_and_have_their_own_streams():
 
 
 @pytest.mark.gpu
-@pytest.mark.silicon
 def test_one_clone_copies_and_runs_while_the_other_computes(monkeypatch):
     """One clone's stream is kept busy with a long kernel, and the other's calls still finish."""
     import torch
 
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     stand_in = importlib.import_module("tensorrt_stand_in")
-    real = stand_in.why_tensorrt_cannot_run() is None
+    real = not process.kind() and stand_in.why_tensorrt_cannot_run() is None
+    kernel = stub_kernel(process.stub()) if process.kind() else stand_in.real_kernel()
     x = rows(1_000_000)
     with (
-        nullcontext() if real else stand_in.stand_in(stand_in.real_kernel()),
+        nullcontext() if real else stand_in.stand_in(kernel),
         gpu_pool(len(x)) as pool,
     ):
         busy, free = pool._models

@@ -88,6 +88,8 @@ def test_it_classifies_digits(built, environment, form, tmp_path):
     )
     np.testing.assert_allclose(report["outputs"][0]["values"], test_set["probs"][:10], atol=1e-5)
     run(python, "-c", USES_THE_STUB, model, cwd=tmp_path)
+    stub = environment / "bin" / "fdhw-stub"
+    assert "fdhw stub GPU" in run(stub, "cuda", "--", fdhw, "devices", cwd=tmp_path)
 
 
 def test_the_wheel_holds_the_native_parts_under_one_name(built):
@@ -114,7 +116,7 @@ def test_the_base_install_is_light(built):
     assert not [
         name for name in base if name.startswith(("torch", "tensorrt", "cuda", "onnx", "py"))
     ]
-    extras = {"cuda", "tensorrt", "tensorrt-rtx", "torch", "testing"}
+    extras = {"cuda", "tensorrt", "tensorrt-rtx", "torch", "testing", "images", "onnxruntime"}
     assert extras <= set(metadata.get_all("Provides-Extra"))
 
 
