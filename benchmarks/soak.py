@@ -1,6 +1,7 @@
 """Run each stub hard, check every result, and see that host and device memory stay level.
+Then interrupt it with real signals.
 
-python benchmarks/soak.py [--calls 100000] [--cycles 1000] [STUB ...]
+python benchmarks/soak.py [--calls 100000] [--cycles 1000] [--signals 2000] [STUB ...]
 """
 
 from __future__ import annotations
@@ -9,13 +10,16 @@ import argparse
 import ctypes
 import gc
 import mmap
+import signal
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
+from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -108,8 +112,51 @@ def check_calls(call: Call, count: int, seed: Sequence[int]) -> None:
         if random.random() < 0.5:
             batch = int(random.integers(1, MAX_BATCH, endpoint=True))
         images = random.integers(0, 256, (batch, 1, 8, 8)).astype(np.float32)
-        if not np.array_equal(call(images, turn), scores(images)):
+        if call(images, turn).tolist() != scores(images).tolist():  # array_equal eats an alarm
             raise SystemExit(f"wrong result in call {turn} of seed {seed}, a batch of {batch}")
+
+
+def survive_signals(opener: Opener, count: int) -> None:
+    """Let a real alarm raise at random moments of the calls, and check the calls after each."""
+    random, raised = np.random.default_rng(0), []
+
+    def ring(number: int, frame: FrameType | None) -> None:
+        modules = (each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(frame))
+        if any(name.startswith("fdhw.testing") for name in modules):
+            signal.setitimer(signal.ITIMER_REAL, 1e-4)  # no handler runs inside a real library
+            return
+        raised.append((KeyboardInterrupt, TimeoutError)[len(raised) % 2]())
+        raise raised[-1]
+
+    def ignore(unraisable: Any) -> None:  # Python drops what is raised in a finalizer
+        if unraisable.exc_value is not raised[-1]:
+            sys.__unraisablehook__(unraisable)
+
+    previous, sys.unraisablehook = signal.signal(signal.SIGALRM, ring), ignore
+    with opener(1) as [call]:
+        for number in range(count):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-4, 1e-3))
+                while len(raised) == number:
+                    check_calls(call, 6, (number,))
+            except (KeyboardInterrupt, TimeoutError) as error:
+                if error is not raised[-1]:
+                    raise
+            raised[-1].__traceback__ = None
+            check_calls(call, 3, (number, 1))
+    signal.signal(signal.SIGALRM, previous)
+    sys.unraisablehook = sys.__unraisablehook__
+
+
+def interrupt(name: str, signals: int) -> None:
+    """Signal one stub. An interrupted allocation may leak, so the stub stays open until exit."""
+    stub = getattr(testing, f"stub_{name}")(log=False).__enter__()
+    stub.compute = lambda inputs: scores(inputs["image"])
+    survive_signals(WORKLOADS[name], signals)
+    if stub.violations:
+        raise SystemExit(f"{name} was misused after a signal: {stub.violations[0]}")
+    left = len(stub.allocations + stub.handles)
+    print(f"{name}: right results after each of {signals:,} signals; {left} objects leaked")
 
 
 def level(stub: testing.Stub) -> Level:
@@ -171,11 +218,15 @@ def main() -> int:
     parser.add_argument("stubs", nargs="*", metavar="STUB", help=", ".join(WORKLOADS))
     parser.add_argument("--calls", type=int, default=100_000)
     parser.add_argument("--cycles", type=int, default=1_000)
+    parser.add_argument("--signals", type=int, default=2_000)
     options = parser.parse_args()
     if not set(options.stubs) <= set(WORKLOADS) or min(options.calls, options.cycles) < 1:
         parser.error(f"the stubs are {', '.join(WORKLOADS)}, and counts start at 1")
     print(f"{machine()}\nGrowth is from {WARM_ROUNDS / ROUNDS:.0%} of each run to its end.")
     outcomes = [soak(name, options.calls, options.cycles) for name in options.stubs or WORKLOADS]
+    print()
+    for name in options.stubs or WORKLOADS:
+        interrupt(name, options.signals)
     return 0 if all(outcomes) else 1
 
 

@@ -8,9 +8,10 @@ from tests.support import ROOT, run_python
 
 def test_every_stub_stays_level():
     command = [sys.executable, ROOT / "benchmarks" / "soak.py", "--calls=800", "--cycles=20"]
-    process = subprocess.run(command, capture_output=True, text=True)
+    process = subprocess.run([*command, "--signals=100"], capture_output=True, text=True)
     assert process.returncode == 0, process.stdout + process.stderr
     assert process.stdout.count(": level\n") == 8
+    assert process.stdout.count("right results after each of 100 signals") == 4
 
 
 def test_the_soak_notices_leaks_and_wrong_results():
