@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterable
 
 from fdhw.shapes import Shape
 
-_UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30}
-
 
 def whole_number(text: str) -> int:
     if not re.fullmatch(r"-?[0-9]+", text.strip()):
@@ -26,10 +24,10 @@ def device(text: str) -> int | str:
 
 
 def byte_size(text: str) -> int:
-    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?(?:([KMG])I?)?B?", text.upper())
+    match = re.fullmatch(r"([0-9]{1,30}(?:\.[0-9]+)?) ?(?:([KMGT])I?)?B?", text.upper())
     if not match:
         raise ValueError(f"{text!r} is not a size such as 512M or 2G")
-    return int(float(match[1]) * _UNITS[match[2] or ""])
+    return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
 
 
 def shape(text: str) -> Shape:

@@ -73,13 +73,17 @@ def covering(shapes: Iterable[Shape]) -> Shape | None:
     return tuple(sizes[0] if len(set(sizes)) == 1 else -1 for sizes in zip(*distinct, strict=True))
 
 
+def with_count(declared: Shape, count: int) -> Shape | None:
+    """Return the only shape of ``count`` elements that ``declared`` allows."""
+    if declared.count(-1) == 1 and (known := -math.prod(declared)):
+        declared = tuple(count // known if size == -1 else size for size in declared)
+    return declared if -1 not in declared and math.prod(declared) == count else None
+
+
 def reshaped(shape: Shape, like: Any) -> Shape:
     """Return ``like`` as a shape with as many elements as ``shape``, solving for one -1."""
     wanted, count = as_shape(like, varying=True), math.prod(shape)
-    result = wanted
-    if wanted.count(-1) == 1 and (known := -math.prod(wanted)):
-        result = tuple(count // known if size == -1 else size for size in wanted)
-    if -1 in result or math.prod(result) != count:
+    if (result := with_count(wanted, count)) is None:
         raise InputError(f"an array of shape {shape} cannot be reshaped to {wanted}")
     if not count:  # so nothing else bounds the other sizes
         byte_size(result, _WIDEST_ITEM)

@@ -92,7 +92,7 @@ class JobQueue:
             del job  # an idle worker keeps no array alive
         try:
             model.close()
-        except Exception as error:
+        except Exception as error:  # this thread has no caller
             self.failures.append(error)
         finally:
             busy.release()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import math
 import mmap
 import os
 import zipfile
@@ -21,7 +20,7 @@ from fdhw.files import atomic_write
 from fdhw.host import HostArray
 from fdhw.info import Quantization, TensorInfo
 from fdhw.interrupts import pass_on
-from fdhw.shapes import Shape
+from fdhw.shapes import Shape, with_count
 
 _NPY_MAGIC = np.lib.format.MAGIC_PREFIX
 _ZIP_MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
@@ -67,7 +66,7 @@ class ArrayFile:
         with self._open() as stream:
             data = stream.read()
         count, spare = divmod(len(data), tensor.dtype.itemsize)
-        fitting = {shape for each in shapes if (shape := _with_count(each, count)) is not None}
+        fitting = {shape for each in shapes if (shape := with_count(each, count)) is not None}
         if len(fitting) == 1 and not spare:
             return np.frombuffer(data, tensor.dtype).reshape(fitting.pop())
         sizes = " or ".join(map(shape_text, dict.fromkeys(shapes))) or "any shape"
@@ -119,13 +118,6 @@ def _read_npy(stream: IO[bytes]) -> HostArray:
             raise ValueError("it holds Python objects, and fdhw never unpickles") from None
         raise
     return array
-
-
-def _with_count(declared: Shape, count: int) -> Shape | None:
-    """Return the only shape of ``count`` elements that ``declared`` allows."""
-    if declared.count(-1) == 1 and (known := -math.prod(declared)):
-        declared = tuple(count // known if size == -1 else size for size in declared)
-    return declared if -1 not in declared and math.prod(declared) == count else None
 
 
 def is_npz(path: str) -> bool:

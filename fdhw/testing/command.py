@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -15,8 +14,9 @@ from typing import NoReturn
 
 import click
 
-from fdhw import testing
+from fdhw import parsing, testing
 from fdhw.errors import Error
+from fdhw.options import integer
 from fdhw.testing import environment, sophgo_server
 from fdhw.testing.journal import Journal
 
@@ -26,11 +26,10 @@ _FROM_THE_TERMINAL = (signal.SIGINT, signal.SIGQUIT)
 
 
 def _size(context: click.Context, parameter: click.Parameter, text: str) -> int:
-    match = re.fullmatch(r"(\d{1,19}(?:\.\d{1,9})?) ?(?:([KMGT])I?)?B?", text.upper())
-    size = int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " ")) if match else -1
-    if not 0 <= size <= 2**62:
-        raise click.BadParameter(f"{text!r} is not a size such as 8G, 512M or 1048576")
-    return size
+    try:
+        return integer("the size", parsing.byte_size(text), 0, 2**62)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})

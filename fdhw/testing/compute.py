@@ -10,6 +10,7 @@ import numpy as np
 from fdhw.errors import InputError
 from fdhw.host import HostArray
 from fdhw.info import TensorInfo
+from fdhw.shapes import fits
 from fdhw.testing.records import StubViolation
 
 Compute = Callable[[dict[str, HostArray]], Any] | Mapping[str, Any] | None
@@ -52,8 +53,8 @@ def _fitted(value: Any, output: TensorInfo) -> HostArray:
     if output.dtype is not None:
         if output.dtype.kind in "iub" and array.dtype != output.dtype:
             with np.errstate(invalid="ignore"):
-                fits = np.array_equal(array.astype(output.dtype), array)
-            if not fits:
+                is_exact = np.array_equal(array.astype(output.dtype), array)
+            if not is_exact:
                 raise StubViolation(
                     f"compute returned {array.dtype} values for {output.name!r} that do not fit "
                     f"its {output.dtype}"
@@ -62,9 +63,7 @@ def _fitted(value: Any, output: TensorInfo) -> HostArray:
     if (shape := output.shape) is not None:
         if array.ndim == 0 and -1 not in shape:
             array = np.broadcast_to(array, shape)
-        if array.ndim != len(shape) or any(
-            size not in (-1, given) for size, given in zip(shape, array.shape, strict=True)
-        ):
+        if not fits(array.shape, shape):
             raise StubViolation(
                 f"compute returned shape {array.shape} for {output.name!r}, which is {shape}"
             )

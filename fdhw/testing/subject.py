@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
@@ -14,6 +13,7 @@ from fdhw.backends.base import Backend
 from fdhw.dtypes import is_extended
 from fdhw.errors import InputError
 from fdhw.host import HostArray
+from fdhw.testing import collector
 
 Arrays = Mapping[str, HostArray]
 Form = Callable[[HostArray], Any]
@@ -77,16 +77,11 @@ class Subject:
     def native_calls(self) -> Iterator[list[str]]:
         """Give a list that, after the block, names the calls that the stub saw in it."""
         names: list[str] = []
-        collecting = gc.isenabled()
-        gc.disable()  # a finalizer's calls are not the block's
-        try:
+        with collector.paused:  # a finalizer's calls are not the block's
             before = 0 if self.stub is None else len(self.stub.calls)
             yield names
             if self.stub is not None:
                 names += [call.name for call in list(self.stub.calls)[before:]]
-        finally:
-            if collecting:
-                gc.enable()
 
 
 def scrambled(array: HostArray) -> HostArray:

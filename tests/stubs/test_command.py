@@ -84,7 +84,7 @@ def test_devices_and_memory(cuda_program):
         ("cuda", 2, "Missing argument"),
         ("cuda pytest -x", 2, "No such option"),
         ("cuda --memory lots -- true", 2, "'lots' is not a size"),
-        ("cuda --memory 99999999T -- true", 2, "is not a size"),
+        ("cuda --memory 99999999T -- true", 2, "must be at most"),
         ("cuda --devices 65 -- true", 2, "65 is not in the range"),
         ("cuda --recording x -- true", 2, "for sophgo or tensorrt"),
         ("sophgo --flavor 10 -- true", 2, "--flavor is for tensorrt"),

@@ -35,7 +35,7 @@ class RecordWriter(logging.Handler):
         try:
             fields = [record.name, record.levelno, self.format(record)[: _LONGEST_LINE // 16]]
             os.write(self._output, _RECORD + json.dumps(fields).encode() + b"\n")
-        except Exception:
+        except Exception:  # logging tells no caller
             self.handleError(record)
 
 
