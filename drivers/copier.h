@@ -1,4 +1,5 @@
-/* memcpy on several threads. One core copies at a tenth of the speed of a GPU's link. */
+/* memcpy on several threads, to and from a ring of pinned chunks. One core copies at a tenth of the
+ * speed of a GPU's link. */
 #ifndef FDHW_COPIER_H
 #define FDHW_COPIER_H
 
@@ -14,5 +15,26 @@ fdhw_copier *fdhw_copier_create(int helpers);
 void fdhw_copier_copy(fdhw_copier *copier, uintptr_t target, uintptr_t source, size_t size);
 
 void fdhw_copier_destroy(fdhw_copier *copier);
+
+#define FDHW_RING_MOST_SLOTS 64
+
+typedef struct {
+    uintptr_t chunk;
+    uintptr_t event; /* recorded after the chunk's last DMA */
+} fdhw_slot;
+
+typedef struct {
+    fdhw_copier *copier;
+    uintptr_t calls[3]; /* cudaMemcpyAsync, cudaEventRecord and cudaEventSynchronize */
+    int failed;         /* which of those gave the last error */
+    size_t count, next;
+    fdhw_slot slots[FDHW_RING_MOST_SLOTS];
+} fdhw_ring;
+
+/* Copy in pieces of `step` bytes, which a chunk must hold. Both return CUDA's status. */
+int fdhw_ring_upload(fdhw_ring *ring, uintptr_t stream, uintptr_t device, uintptr_t host,
+                     size_t size, size_t step);
+int fdhw_ring_download(fdhw_ring *ring, uintptr_t stream, uintptr_t device, uintptr_t host,
+                       size_t size, size_t step);
 
 #endif

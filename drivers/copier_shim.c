@@ -105,3 +105,62 @@ void fdhw_copier_destroy(fdhw_copier *self) {
     pthread_mutex_destroy(&self->mutex);
     free(self);
 }
+
+enum { MEMCPY, RECORD, SYNCHRONIZE };
+enum { TO_DEVICE = 1, TO_HOST = 2 }; /* cudaMemcpyKind */
+
+static int await_slot(fdhw_ring *ring, const fdhw_slot *slot) {
+    ring->failed = SYNCHRONIZE;
+    return ((int (*)(void *))ring->calls[SYNCHRONIZE])((void *)slot->event);
+}
+
+static int start_dma(fdhw_ring *ring, const fdhw_slot *slot, uintptr_t stream, uintptr_t device,
+                     size_t size, int kind) {
+    void *target = (void *)(kind == TO_DEVICE ? device : slot->chunk);
+    const void *source = (const void *)(kind == TO_DEVICE ? slot->chunk : device);
+    ring->failed = MEMCPY;
+    int status = ((int (*)(void *, const void *, size_t, int, void *))ring->calls[MEMCPY])(
+        target, source, size, kind, (void *)stream);
+    if (status) return status;
+    ring->failed = RECORD;
+    return ((int (*)(void *, void *))ring->calls[RECORD])((void *)slot->event, (void *)stream);
+}
+
+static size_t piece_size(size_t size, size_t step, size_t piece) {
+    size_t rest = size - piece * step;
+    return rest < step ? rest : step;
+}
+
+int fdhw_ring_upload(fdhw_ring *ring, uintptr_t stream, uintptr_t device, uintptr_t host,
+                     size_t size, size_t step) {
+    int status = 0;
+    for (size_t piece = 0; !status && piece * step < size; piece++) {
+        const fdhw_slot *slot = &ring->slots[ring->next++ % ring->count];
+        size_t offset = piece * step, length = piece_size(size, step, piece);
+        if ((status = await_slot(ring, slot))) break;
+        fdhw_copier_copy(ring->copier, slot->chunk, host + offset, length);
+        status = start_dma(ring, slot, stream, device + offset, length, TO_DEVICE);
+    }
+    return status;
+}
+
+int fdhw_ring_download(fdhw_ring *ring, uintptr_t stream, uintptr_t device, uintptr_t host,
+                       size_t size, size_t step) {
+    size_t pieces = (size + step - 1) / step, first = ring->next, started = 0;
+    int status;
+    ring->next += pieces;
+    for (size_t piece = 0; piece < pieces; piece++) {
+        for (; started < pieces && started - piece < ring->count; started++) {
+            const fdhw_slot *slot = &ring->slots[(first + started) % ring->count];
+            size_t length = piece_size(size, step, started);
+            if ((status = await_slot(ring, slot)) ||
+                (status = start_dma(ring, slot, stream, device + started * step, length, TO_HOST)))
+                return status;
+        }
+        const fdhw_slot *slot = &ring->slots[(first + piece) % ring->count];
+        if ((status = await_slot(ring, slot))) return status;
+        fdhw_copier_copy(ring->copier, host + piece * step, slot->chunk,
+                         piece_size(size, step, piece));
+    }
+    return 0;
+}

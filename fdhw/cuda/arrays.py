@@ -8,7 +8,7 @@ from fdhw import dtypes
 from fdhw.arrays import DeviceArray, Memory
 from fdhw.cpu import CpuArray
 from fdhw.cuda import dlpack
-from fdhw.cuda.handles import checked_handle
+from fdhw.cuda.peers import DEFAULT_STREAM, PeerStream, Sharing, callers_streams, checked_handle
 from fdhw.cuda.runtime import LEGACY_STREAM, refuse_in_capture, unattended
 from fdhw.errors import InputError
 from fdhw.host import HostArray
@@ -25,12 +25,17 @@ class _Export:
 
     memory: Memory | None = None
 
-    def __init__(self, memory: Memory) -> None:
+    def __init__(self, memory: CudaMemory) -> None:
+        sharing = memory.usage.sharing or Sharing()
         memory.hold()
         self.memory = memory
+        self.sharing = memory.usage.sharing = sharing
+        sharing.follows_caller = True
+        sharing.exports += (None,)
 
     def __del__(self) -> None:
         if self.memory is not None:
+            del self.sharing.exports[-1]
             unattended(self.memory.drop)
 
 
@@ -72,7 +77,7 @@ class CudaArray(DeviceArray):
         versioned = max_version is not None and max_version[0] >= 1
         if memory.read_only and not versioned:
             raise BufferError("a read-only array needs DLPack 1.0 or later")
-        array._share(stream)
+        array._share(export.sharing, stream)
         ptr = array.ptr if array.nbytes else 0
         described = dlpack.Foreign(ptr, self.shape, None, self.dtype, memory.read_only, export)
         return dlpack.export(described, self.device.index, versioned=versioned, copied=bool(copy))
@@ -85,8 +90,8 @@ class CudaArray(DeviceArray):
         self._export = _Export(self.memory)
         # The device's stream precedes the default one, for consumers that ignore this entry.
         stream = self.device.home.handle
-        self._share(stream)
-        self.memory.usage.shared_with = self.device._default_queue()
+        self._share(self._export.sharing, stream)
+        self._export.sharing.is_untracked = True  # a consumer does not say which stream it uses
         return {
             "version": 3,
             "shape": self.shape,
@@ -96,18 +101,20 @@ class CudaArray(DeviceArray):
             "stream": stream,
         }
 
-    def _share(self, stream: int) -> None:
-        """Order a consumer's stream after our work, and our later work after the consumer's."""
-        device, usage = self.device, self.memory.usage
-        if stream != _NO_ORDERING and (busy := usage.busy_queues()):
-            refuse_in_capture("export an array that is in use")
-            with device.gpu.current():
+    def _share(self, sharing: Sharing, stream: int) -> None:
+        """Order a consumer's stream after our work, and our later work with the consumer's."""
+        gpu = self.device.gpu
+        with gpu.current():
+            if stream != _NO_ORDERING and (busy := self.memory.usage.busy_queues()):
+                refuse_in_capture("export an array that is in use")
                 for queue in busy:
-                    queue.precede(device.library.ffi.cast("cudaStream_t", stream))
-        if stream == LEGACY_STREAM:
-            usage.shared_with = device._default_queue()
-        else:  # that stream may be destroyed at any time, so it cannot be used again
-            usage.untracked = True
+                    queue.precede(stream)
+            if stream in (LEGACY_STREAM, self.device.home.handle):  # CUDA keeps these in order
+                consumer = DEFAULT_STREAM
+            else:
+                consumer = PeerStream(stream, dict(callers_streams(gpu.index)).get(stream))
+        if not sharing.add(gpu, consumer):
+            sharing.is_untracked = True
 
 
 class PinnedMemory(Memory):

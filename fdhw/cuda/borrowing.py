@@ -10,13 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fdhw.cuda import dlpack
+from fdhw.cuda import dlpack, peers
 from fdhw.cuda.arrays import CudaArray
 from fdhw.cuda.dlpack import Foreign
-from fdhw.cuda.handles import checked_handle
 from fdhw.cuda.memory import BorrowedMemory
-from fdhw.cuda.queues import new_event
-from fdhw.cuda.runtime import LEGACY_STREAM, Runtime, refuse_in_capture
+from fdhw.cuda.peers import DEFAULT_STREAM, PeerStream, checked_handle
+from fdhw.cuda.runtime import LEGACY_STREAM, PER_THREAD_STREAM, Runtime, refuse_in_capture
 from fdhw.dtypes import as_dtype
 from fdhw.errors import Error, InputError
 from fdhw.interrupts import pass_on
@@ -59,17 +58,17 @@ def borrow(device: Device, value: Any, what: str, *, write: bool, copy: bool) ->
             return None
         refuse_in_capture("borrow an array")
         with device.gpu.current():
-            foreign = describe(device, _plain(value, copy))
+            foreign, stream = describe(device, _plain(value, copy))
         if write and foreign.read_only:
             raise InputError("it is read-only")
         if _is_clean(foreign):
-            return _as_array(device, foreign)
+            return _as_array(device, foreign, stream)
         if not copy:
             raise InputError(
                 f"shape {foreign.shape} with strides {foreign.strides} at {foreign.ptr:#x} is not "
                 "C-contiguous and aligned, so it cannot be borrowed; make it so, or use upload()"
             )
-        return _gathered(device, foreign)
+        return _gathered(device, foreign, stream)
 
 
 @contextmanager
@@ -102,16 +101,24 @@ def _plain(value: object, copy: bool) -> object:
     return value.detach()
 
 
-def _from_dlpack(device: Device, value: Any) -> Foreign:
-    stream = device._current_queue().handle or LEGACY_STREAM
+def _from_dlpack(device: Device, value: Any) -> tuple[Foreign, PeerStream | None]:
+    """Describe an array, and name its producer's stream. One that is unknown has ordered ours."""
+    torch, cupy = map(sys.modules.get, ("torch", "cupy"))
+    if torch is not None and isinstance(value, torch.Tensor):
+        # Its __dlpack__ refuses a tensor that is not on what torch takes for the current device.
+        capsule = torch.utils.dlpack.to_dlpack(value)
+        return dlpack.consume(capsule, device.index), peers.torch_stream(device.index)
+    is_cupys = cupy is not None and isinstance(value, cupy.ndarray)
+    producer = peers.cupy_stream() if is_cupys else None
+    stream = (producer or device._current_queue()).handle or LEGACY_STREAM
     try:
         capsule = value.__dlpack__(stream=stream, max_version=dlpack.VERSION)
     except TypeError:  # a producer from before DLPack 1.0
         capsule = value.__dlpack__(stream=stream)
-    return dlpack.consume(capsule, device.index)
+    return dlpack.consume(capsule, device.index), producer
 
 
-def _from_interface(device: Device, value: Any) -> Foreign:
+def _from_interface(device: Device, value: Any) -> tuple[Foreign, PeerStream | None]:
     interface = value.__cuda_array_interface__
     if interface.get("mask") is not None:
         raise InputError("it has a mask; fill the masked elements first")
@@ -129,20 +136,14 @@ def _from_interface(device: Device, value: Any) -> Foreign:
     start, nbytes = _span(foreign)
     if nbytes:
         device._locate(start, nbytes)
-    if (stream := interface.get("stream")) is not None:
-        if stream == 0:
-            raise InputError("stream 0 is ambiguous, so __cuda_array_interface__ forbids it")
-        _follow(device, checked_handle(stream))
-    return foreign
-
-
-def _follow(device: Device, producer: int) -> None:
-    runtime, event = device.gpu.runtime, new_event(device.gpu)
-    try:
-        runtime.call("cudaEventRecord", event, runtime.ffi.cast("cudaStream_t", producer))
-        runtime.call("cudaStreamWaitEvent", device._current_queue().native, event, 0)
-    finally:
-        runtime.call("cudaEventDestroy", event)
+    if (stream := interface.get("stream")) is None:
+        return foreign, None
+    if stream == 0:
+        raise InputError("stream 0 is ambiguous, so __cuda_array_interface__ forbids it")
+    # The interface obliges the array to keep its stream valid.
+    return foreign, PeerStream(
+        checked_handle(stream), None if stream == PER_THREAD_STREAM else True
+    )
 
 
 def _is_clean(foreign: Foreign) -> bool:
@@ -165,23 +166,30 @@ def _span(foreign: Foreign) -> tuple[int, int]:
     return foreign.ptr + sum(min(0, reach) for reach in reaches), sum(map(abs, reaches)) + itemsize
 
 
-def _as_array(device: Device, foreign: Foreign) -> CudaArray:
+def _as_array(device: Device, foreign: Foreign, stream: PeerStream | None) -> CudaArray:
     nbytes = device.checked_size(foreign.shape, foreign.dtype)
     if nbytes and not 0 < foreign.ptr < 2**64 - nbytes:
         raise InputError(f"{foreign.ptr:#x} is not the address of an array")
     memory = BorrowedMemory(device, foreign.ptr, nbytes, foreign.owner)
     memory.read_only = foreign.read_only
-    memory.usage.arrive_on(device._current_queue())
+    if stream is None or not memory.sharing.add(device.gpu, stream):
+        memory.sharing.follows_caller = True
+        if stream is None:
+            memory.sharing.add(device.gpu, DEFAULT_STREAM)
+        else:
+            with device.gpu.current():
+                device._current_queue().follow(stream.handle, True)
+        memory.usage.arrive_on(device._current_queue())
     return CudaArray(device, memory, foreign.shape, foreign.dtype)
 
 
-def _gathered(device: Device, foreign: Foreign) -> CudaArray:
+def _gathered(device: Device, foreign: Foreign, stream: PeerStream | None) -> CudaArray:
     """Copy an array of any layout. There is no kernel for it, so it goes by way of the host."""
     start, nbytes = _span(foreign)
     device.checked_size(foreign.shape, foreign.dtype)
     device._locate(start, nbytes)
     whole = Foreign(start, (nbytes,), None, np.dtype(np.uint8), True, foreign.owner)
-    with _as_array(device, whole) as span:
+    with _as_array(device, whole, stream) as span:
         data = span.numpy()
     view: Any = np.ndarray(foreign.shape, foreign.dtype, data, foreign.ptr - start, foreign.strides)
     return device.upload(view)

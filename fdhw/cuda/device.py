@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import math
 import threading
 import weakref
 from collections.abc import Iterator
@@ -15,14 +14,14 @@ import numpy as np
 from fdhw import device as core
 from fdhw.arrays import DeviceArray, Memory
 from fdhw.buffers import Buffer
-from fdhw.cuda import borrowing, runtime
+from fdhw.cuda import borrowing, peers, runtime
 from fdhw.cuda.arrays import CudaArray, PinnedArray, PinnedMemory, check_writable
 from fdhw.cuda.memory import Allocator, Block, BorrowedMemory, CudaMemory, OwnMemory
-from fdhw.cuda.pinned import PinnedPool
+from fdhw.cuda.pinned import PinnedPool, ResultPool
 from fdhw.cuda.queues import Queue
-from fdhw.cuda.runtime import LEGACY_STREAM, refuse_in_capture, unattended
+from fdhw.cuda.runtime import refuse_in_capture, unattended
 from fdhw.cuda.streams import Stream
-from fdhw.cuda.transfers import PINNED_RESULTS_FROM, Transfers
+from fdhw.cuda.transfers import Transfers
 from fdhw.dtypes import as_dtype
 from fdhw.errors import InputError
 from fdhw.host import HostArray, cleaned
@@ -69,15 +68,16 @@ class Device(core.Device):
             cache_limit = min(memory // 4, _MOST_CACHED_BYTES)
         self._allocator = Allocator(gpu, cache_limit)
         self._pool = PinnedPool(gpu)
+        self._results = ResultPool()
         self._transfers = Transfers(gpu, self._pool)
         self._choice = gpu.choice
         self._thread = _Thread()
-        self._queues: list[Queue] = []
+        self._queues: list[Queue] = []  # ``home``, once there is one
         self._stream: Any = lambda: None  # weak, so that dropping the device frees it at once
         super().__init__(index, name, memory, space=gpu)
         try:
             with gpu.current():
-                self.home = Queue(gpu, blocking=True)
+                self.home = Queue(gpu, self, blocking=True)
                 self._queues.append(self.home)
         except BaseException:
             unattended(self.close)
@@ -111,7 +111,7 @@ class Device(core.Device):
     @property
     def cached_bytes(self) -> int:
         """The freed device bytes that are kept for reuse."""
-        return self._allocator.cache.idle_bytes
+        return self._allocator.idle_bytes
 
     def current(self) -> AbstractContextManager[None]:
         """Make this the thread's current GPU for a block, for another library's calls."""
@@ -121,10 +121,11 @@ class Device(core.Device):
 
     def synchronize(self) -> None:
         """Wait for all work on this GPU, on every stream."""
-        with self.held():
+        with self.held(), self.gpu.current():
+            for stream in peers.callers_streams(self.index):
+                if self.gpu.runtime.is_capturing(stream.handle):
+                    raise InputError("cannot wait for the device while capturing a graph")
             self.gpu.synchronize()
-            with self.gpu.current():
-                self.home.let_go()
 
     def empty(self, shape: ShapeLike, dtype: DTypeLike) -> CudaArray:
         """Allocate an array and leave it uninitialised."""
@@ -167,7 +168,7 @@ class Device(core.Device):
         """Describe someone else's device or pinned memory. It is never freed here.
 
         ``owner`` is kept alive. Work that is pending there must be on the default stream, on
-        ``stream``, or over.
+        ``stream``, on torch's or CuPy's current stream, or over.
         """
         array = super().wrap(ptr, shape, dtype, owner=owner)
         if isinstance(array.memory, PinnedMemory):
@@ -179,10 +180,11 @@ class Device(core.Device):
         refuse_in_capture("empty the cache")
         with self.held():
             self.gpu.release(
-                self.home.let_go_of_all,
-                self._allocator.cache.shrink,
+                *(queue.let_go_of_all for queue in self.gpu.open_queues()),
+                self._allocator.shrink,
                 self._transfers.shrink,
                 self._pool.cache.shrink,
+                self._results.cache.shrink,
             )
 
     def close(self) -> None:
@@ -195,9 +197,10 @@ class Device(core.Device):
             if self.holds:  # by an export, which may be there for long
                 self.gpu.release(
                     *(queue.let_go_of_all for queue in self._queues),
-                    self._allocator.cache.close,
+                    self._allocator.close,
                     self._transfers.shrink,
                     self._pool.cache.close,
+                    self._results.cache.close,
                 )
 
     def bind_context(self) -> None:
@@ -219,24 +222,27 @@ class Device(core.Device):
         Those fail during a capture on any thread, so backends put theirs off meanwhile.
         """
         gpu = self.gpu
-        with gpu.capture_lock:
-            gpu.setups.append(None)
+        token = object()
         try:
-            with self.current():
+            with gpu.capture_lock:
+                gpu.setups.add(token)
+            with self.current(), gpu.runtime.relaxing():
                 yield
         finally:
-            gpu.setups.pop()
+            gpu.setups.discard(token)
 
     def _current_queue(self) -> Queue:
         return self._choice.queue or self.home
 
-    def _default_queue(self) -> Queue:
-        """Return CUDA's legacy default stream, which torch and CuPy use unless told otherwise."""
-        with self.home.lock:
-            if len(self._queues) == 1:
-                with self.gpu.current():
-                    self._queues.append(Queue(self.gpu, LEGACY_STREAM))
-        return self._queues[1]
+    def _share_for_long(self, memory: CudaMemory) -> None:
+        """Order borrowed memory with the default stream, and with each caller's current one."""
+        queue, sharing = self._current_queue(), memory.usage.sharing
+        if sharing is not None:
+            sharing.follows_caller = True
+            sharing.add(self.gpu, peers.DEFAULT_STREAM)
+            with self.gpu.current():
+                queue.before((memory,), ())
+            memory.usage.arrive_on(queue)
 
     def _checked_stream(self, stream: object) -> Stream:
         if stream is None:
@@ -281,8 +287,7 @@ class Device(core.Device):
             data.owner = owner
             return PinnedMemory(self, np.frombuffer(data, np.uint8))
         memory = BorrowedMemory(self, ptr, nbytes, owner)
-        memory.usage.arrive_on(self._current_queue())
-        memory.usage.shared_with = self._default_queue()
+        self._share_for_long(memory)
         return memory
 
     def on_import(self, value: object, what: str, *, writable: bool) -> DeviceArray | None:
@@ -298,10 +303,7 @@ class Device(core.Device):
         return array
 
     def new_host_array(self, shape: Shape, dtype: np.dtype[np.generic]) -> HostArray:
-        nbytes = math.prod(shape) * dtype.itemsize
-        if nbytes < PINNED_RESULTS_FROM:
-            return np.empty(shape, dtype)
-        return self._pool.result(shape, dtype, nbytes)
+        return self._results.array(shape, dtype)
 
     def on_write(self, target: Any, source: HostArray) -> None:
         if type(target) is PinnedArray:
@@ -314,11 +316,11 @@ class Device(core.Device):
 
     def _send(self, queue: Queue, memory: CudaMemory | Block, ptr: int, source: HostArray) -> None:
         with self.gpu.current():
-            queue.before(memory.usage, True)
+            queue.before((), (memory,))
             try:
                 pending = self._transfers.upload(queue, ptr, source, False)
             finally:
-                queue.after(memory, True)
+                queue.after((), (memory,))
             if pending and queue.graph is not None:
                 queue.keep(source)
             elif pending:
@@ -330,10 +332,8 @@ class Device(core.Device):
             return
         memory, queue = source.memory, self._choice.queue or self.home
         refuse_in_capture("wait for numpy(); use stream.copy() with a pinned array")
-        if memory.usage.untracked:
-            self.gpu.synchronize()
         with self.gpu.current():
-            queue.before(memory.usage, False)
+            queue.before((memory,), ())
             try:
                 self._transfers.download(queue, target, memory.ptr + source.offset)
             finally:
@@ -343,11 +343,11 @@ class Device(core.Device):
         check_writable(target, "the array")
         queue = self._current_queue()
         with self.gpu.current():
-            queue.before(source.memory.usage, False)
-            queue.before(target.memory.usage, True)
-            self._transfers.copy(queue, target.ptr, source.ptr, target.nbytes)
-            queue.after(source.memory, False)
-            queue.after(target.memory, True)
+            queue.before((source.memory,), (target.memory,))
+            try:
+                self._transfers.copy(queue, target.ptr, source.ptr, target.nbytes)
+            finally:
+                queue.after((source.memory,), (target.memory,))
 
     def on_fill(self, target: Any, pattern: bytes) -> None:
         if type(target) is PinnedArray:
@@ -356,17 +356,18 @@ class Device(core.Device):
         check_writable(target, "the array")
         memory, queue = target.memory, self._current_queue()
         with self.gpu.current():
-            queue.before(memory.usage, True)
+            queue.before((), (memory,))
             try:
                 self._transfers.fill(queue, target.ptr, target.nbytes, pattern)
             finally:
-                queue.after(memory, True)
+                queue.after((), (memory,))
 
     def on_release(self) -> None:
         self.gpu.devices.pop(id(self), None)
         self.gpu.release(
             *(queue.release for queue in self._queues),
             self._transfers.shrink,
-            self._allocator.cache.close,
+            self._allocator.close,
             self._pool.release,
+            self._results.cache.close,
         )

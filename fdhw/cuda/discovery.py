@@ -52,7 +52,7 @@ def asarray(array: object, *, device: Device | None = None) -> CudaArray:
             f"this {type(array).__name__} offers neither DLPack nor __cuda_array_interface__ on a "
             "GPU, so it cannot be borrowed; Device.upload copies a host array"
         )
-    borrowed.memory.usage.shared_with = borrowed.device._default_queue()
+    borrowed.device._share_for_long(borrowed.memory)
     return borrowed
 
 

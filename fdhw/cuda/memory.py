@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+from collections import deque
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
 from fdhw.arrays import Memory
 from fdhw.blocks import BlockCache, size_class
+from fdhw.cuda.peers import Sharing
 from fdhw.cuda.queues import Queue, Usage
 from fdhw.cuda.runtime import Gpu, this_thread
-from fdhw.errors import DriverError, OutOfMemoryError
+from fdhw.errors import OutOfMemoryError
 
 if TYPE_CHECKING:
     from fdhw.cuda.device import Device
 
 _ALIGNMENT = 256
+MOST_EXPORTED_BLOCKS = 64
 
 
 class Block:
@@ -42,12 +45,12 @@ class OwnMemory(CudaMemory):
     def __init__(self, device: Device, block: Block, nbytes: int) -> None:
         self.usage = block.usage
         self._block = block
-        self._cache = device._allocator.cache
+        self._allocator = device._allocator
         super().__init__(device, block.ptr, nbytes)
 
     def on_release(self) -> None:
         if self._block.size:
-            self._cache.put(self._block)
+            self._allocator.put(self._block)
 
 
 class BorrowedMemory(CudaMemory):
@@ -55,28 +58,11 @@ class BorrowedMemory(CudaMemory):
 
     def __init__(self, device: Device, ptr: int, nbytes: int, owner: object) -> None:
         self.usage = Usage()
-        self._device = device
+        self.usage.sharing = self.sharing = Sharing(owner)
         super().__init__(device, ptr, nbytes, owner)
 
     def on_release(self) -> None:
-        device, owner = self._device, self.owner
-        del self._device
-        self.owner = None
-        if busy := self.usage.busy_queues(only_ours=True):
-            device.gpu.release(partial(_hand_back, device, busy, owner))
-
-
-def _hand_back(device: Device, busy: set[Queue], owner: object) -> None:
-    """Order our work before the default stream, where the memory's owner most likely goes on."""
-    home = device.home
-    with suppress(DriverError):  # waiting, below, is as safe
-        if not device.closed and home.graph is None:
-            for queue in busy:
-                queue.precede(home.native)
-            if owner is not None:
-                home.keep(owner)
-            return
-    device.gpu.release(*(queue.drain for queue in busy))
+        self.owner = self.sharing.owner = None  # a queue keeps it if its work is not over
 
 
 class Allocator:
@@ -85,6 +71,45 @@ class Allocator:
     def __init__(self, gpu: Gpu, cache_limit: int) -> None:
         self._gpu = gpu
         self.cache: BlockCache[Block] = BlockCache(cache_limit, partial(_free, gpu))
+        # Their consumers may have work pending on any stream, so these wait here for a while.
+        self._exported: deque[Block] = deque()
+
+    @property
+    def idle_bytes(self) -> int:
+        """The freed bytes that are kept."""
+        return self.cache.idle_bytes + sum(block.size for block in tuple(self._exported))
+
+    def put(self, block: Block) -> None:
+        """Give a block back."""
+        if block.usage.sharing is None:
+            self.cache.put(block)
+            return
+        self._exported.append(block)
+        waiting = tuple(self._exported)
+        nbytes = sum(each.size for each in waiting)
+        if len(waiting) >= MOST_EXPORTED_BLOCKS or nbytes > self.cache.limit // 2:
+            self._gpu.release(self._recycle)
+
+    def shrink(self) -> None:
+        """Free every idle block."""
+        self._gpu.release(self._recycle, self.cache.shrink)
+
+    def close(self) -> None:
+        """Free every idle block, and from now on each one that comes back."""
+        self._gpu.release(self.cache.close, self._recycle)
+
+    def _recycle(self) -> None:
+        """Free one exported block. That waits for the whole GPU, so the rest can be used again."""
+        blocks = []
+        with suppress(IndexError):
+            while True:
+                blocks.append(self._exported.popleft())
+        try:
+            _free(self._gpu, blocks[:1])
+        except BaseException:
+            _free(self._gpu, blocks[1:])
+            raise
+        self._gpu.release(*(partial(self.cache.put, Block(b.ptr, b.size)) for b in blocks[1:]))
 
     def take(self, nbytes: int, queue: Queue) -> Block:
         """Return a block on which ``queue`` may start work at once."""
@@ -98,16 +123,10 @@ class Allocator:
             return self._allocate_or_make_room(size, nbytes)
         if queue.is_next_in_line(block):
             return block
-        usage = block.usage
         try:
-            if usage.untracked:
-                self._gpu.synchronize()
-                block.usage = Usage()
-            else:
-                with self._gpu.current():
-                    queue.before(usage, True)
-                queue.after(block, True)
-                usage.shared_with = None
+            with self._gpu.current():
+                queue.before((), (block,))
+                queue.after((), (block,))
         except BaseException:
             self.cache.put(block)
             raise
@@ -117,9 +136,10 @@ class Allocator:
         try:
             return self._allocate(size)
         except OutOfMemoryError:
+            for queue in self._gpu.open_queues():
+                queue.let_go_of_all()
             for device in self._gpu.open_devices():
-                device.home.let_go_of_all()
-                device._allocator.cache.shrink()
+                device._allocator.shrink()
         try:
             return self._allocate(size)
         except OutOfMemoryError:
@@ -130,16 +150,15 @@ class Allocator:
     def _allocate(self, size: int) -> Block:
         runtime = self._gpu.runtime
         pointer = runtime.ffi.new("void **")
-        block = None
         try:
-            with self._gpu.allocating():
-                if status := runtime.lib.cudaMalloc(pointer, size):
+            with self._gpu.current():
+                if status := runtime.relaxed(runtime.lib.cudaMalloc, pointer, size):
                     detail = f"cuda:{self._gpu.index} could not give {size:,} bytes"
                     raise runtime.error("cudaMalloc", status, detail)
                 block = Block(runtime.address(pointer[0]), size)
         except BaseException:
-            if block is not None:
-                _free(self._gpu, [block])
+            if pointer[0]:
+                _free(self._gpu, [Block(runtime.address(pointer[0]), size)])
             raise
         return block
 

@@ -1,17 +1,18 @@
-"""Pinned host memory, which a GPU reads and writes at the full speed of its link.
+"""Pooled host memory: pinned on request, which copies at the link's full speed, and for results.
 
-The pages are our own, registered with CUDA. So when a device closes, the numpy arrays in them
+Pinned pages are our own, registered with CUDA. So when a device closes, the numpy arrays in them
 become ordinary ones, and stay valid with nothing native left to free.
 """
 
 from __future__ import annotations
 
+import ctypes
+import math
 import mmap
 import os
 import re
-import threading
 import weakref
-from contextlib import suppress
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -20,42 +21,87 @@ from fdhw.blocks import BlockCache, size_class
 from fdhw.cuda.runtime import Gpu, unattended
 from fdhw.errors import DriverError, OutOfMemoryError
 from fdhw.host import HostArray
+from fdhw.interrupts import pass_on, suppress
 from fdhw.shapes import Shape
 
-MOST_POOLED_BYTES = 2**30
+POOLED_RESULTS_FROM = 32 * 2**20  # malloc itself reuses smaller blocks
+
+_HOST_BYTES = mmap.PAGESIZE * os.sysconf("SC_PHYS_PAGES")
+_MOST_IDLE_BYTES = min(2**30, _HOST_BYTES // 8)
 
 # Before Linux 5.9, a write to a private page after a fork moves it away from the one that the GPU
 # has pinned. Shared pages never move, at the price that a child sees the parent's later writes.
 _KERNEL = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
-_MAPPING = mmap.MAP_ANONYMOUS | (mmap.MAP_PRIVATE if _KERNEL >= (5, 9) else mmap.MAP_SHARED)
+_PINNABLE = mmap.MAP_PRIVATE if _KERNEL >= (5, 9) else mmap.MAP_SHARED
 
 
 class Pages:
-    """A mapping of whole pages."""
+    """Whole pages, which last as long as ``buffer`` does."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, buffer: memoryview) -> None:
+        self.buffer = buffer
+        self.size = buffer.nbytes
+        self.ptr: int = np.frombuffer(buffer, np.uint8).ctypes.data
+
+    @classmethod
+    def mapped(cls, size: int, visibility: int) -> Pages:
+        """Return new anonymous pages."""
         try:
-            self.mapping = mmap.mmap(-1, size, flags=_MAPPING)
+            mapping = mmap.mmap(-1, size, flags=mmap.MAP_ANONYMOUS | visibility)
         except (OSError, OverflowError) as error:
+            pass_on(error)
             raise OutOfMemoryError("mmap", detail=f"no room for {size:,} bytes: {error}") from None
         with suppress(OSError):  # huge pages pin and copy faster, where the kernel has them
-            self.mapping.madvise(mmap.MADV_HUGEPAGE)
-        self.size = size
-        self.ptr: int = np.frombuffer(self.mapping, np.uint8).ctypes.data
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        return cls(memoryview(mapping))
 
 
-class PinnedPool:
+class _Pool:
+    """Lends pages as numpy arrays, and keeps those that come back."""
+
+    def __init__(self, free: Callable[[list[Pages]], None]) -> None:
+        self.cache: BlockCache[Pages] = BlockCache(_MOST_IDLE_BYTES, free)
+        self._loans: dict[int, tuple[weakref.ref[HostArray], Pages]] = {}
+
+    def _lend(self, pages: Pages, shape: Shape, dtype: np.dtype[np.generic]) -> HostArray:
+        # Every view of this array refers to it, so it dies only after the last of them.
+        array: HostArray = np.ndarray(shape, dtype, pages.buffer)
+        reference = weakref.ref(array, self._take_back)
+        self._loans[id(reference)] = reference, pages
+        return array
+
+    def _take_back(self, reference: weakref.ref[HostArray]) -> None:
+        if loan := self._loans.pop(id(reference), None):
+            unattended(partial(self.cache.put, loan[1]))
+
+
+class ResultPool(_Pool):
+    """Spares large results the page faults of new memory.
+
+    They are never pinned: others would then copy from them asynchronously, and unknown to us.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(list.clear)
+
+    def array(self, shape: Shape, dtype: np.dtype[np.generic]) -> HostArray:
+        """Return an ordinary array."""
+        nbytes = math.prod(shape) * dtype.itemsize
+        if nbytes < POOLED_RESULTS_FROM:
+            return np.empty(shape, dtype)
+        size = size_class(nbytes, mmap.PAGESIZE)
+        pages = self.cache.take(size) or Pages.mapped(size, mmap.MAP_PRIVATE)
+        return self._lend(pages, shape, dtype)
+
+
+class PinnedPool(_Pool):
     """Pins pages for one device, and reuses them."""
 
     def __init__(self, gpu: Gpu) -> None:
+        super().__init__(self.unpin)
         self._gpu = gpu
-        self._pinned: dict[Pages, None] = {}
-        self._pinned_bytes = 0
-        self._counting = threading.RLock()
-        self._loans: dict[int, tuple[weakref.ref[HostArray], Pages]] = {}
-        self._host_bytes = mmap.PAGESIZE * os.sysconf("SC_PHYS_PAGES")
-        self.limit = min(MOST_POOLED_BYTES, self._host_bytes // 8)
-        self.cache: BlockCache[Pages] = BlockCache(self.limit, self.unpin)
+        self._registered: dict[Pages, None] = {}
+        self._can_register = True
 
     def array(self, shape: Shape, dtype: np.dtype[np.generic], nbytes: int) -> HostArray:
         """Return a pinned array."""
@@ -69,34 +115,40 @@ class PinnedPool:
                 pages = self.pin(size)
         return self._lend(pages, shape, dtype)
 
-    def result(self, shape: Shape, dtype: np.dtype[np.generic], nbytes: int) -> HostArray:
-        """Return a pinned array if the pool's bound allows, and otherwise an ordinary one."""
-        size = size_class(nbytes, mmap.PAGESIZE)
-        pages = self.cache.take(size)
-        if pages is None:
-            room = self.limit - size - (self._pinned_bytes - self.cache.idle_bytes)
-            if room < 0:
-                return np.empty(shape, dtype)
-            self.cache.shrink(room)
-            try:
-                pages = self.pin(size)
-            except DriverError:  # pinning is only for speed
-                return np.empty(shape, dtype)
-        return self._lend(pages, shape, dtype)
-
     def pin(self, size: int) -> Pages:
         """Return new pinned pages."""
-        if size > self._host_bytes:  # pinning touches each page, which would wake the OOM killer
+        if size > _HOST_BYTES:  # pinning touches each page, which would wake the OOM killer
             detail = f"{size:,} bytes are more than this machine has"
             raise OutOfMemoryError("cudaHostRegister", detail=detail)
-        runtime, pages = self._gpu.runtime, Pages(size)
-        with self._gpu.allocating():
-            pointer = runtime.ffi.cast("void *", pages.ptr)
-            runtime.call("cudaHostRegister", pointer, size, runtime.lib.cudaHostRegisterPortable)
-            self._pinned[pages] = None
-            with self._counting:
-                self._pinned_bytes += size
+        runtime = self._gpu.runtime
+        with self._gpu.current(), runtime.relaxing():
+            if self._can_register:
+                try:
+                    return self._register(Pages.mapped(size, _PINNABLE))
+                except DriverError as error:
+                    if error.code != runtime.lib.cudaErrorNotSupported:  # as on some Tegra chips
+                        raise
+                    self._can_register = False
+            return self._allocate(size)
+
+    def _register(self, pages: Pages) -> Pages:
+        runtime = self._gpu.runtime
+        pointer = runtime.ffi.cast("void *", pages.ptr)
+        self._registered[pages] = None  # first, so that an interruption cannot unmap pinned pages
+        portable = runtime.lib.cudaHostRegisterPortable
+        if status := runtime.lib.cudaHostRegister(pointer, pages.size, portable):
+            del self._registered[pages]
+            raise runtime.error("cudaHostRegister", status)
         return pages
+
+    def _allocate(self, size: int) -> Pages:
+        """Return CUDA's own pinned memory. It is freed after the last array in it, however late."""
+        gpu, runtime = self._gpu, self._gpu.runtime
+        pointer = runtime.get("cudaHostAlloc", "void *", size, runtime.lib.cudaHostAllocPortable)
+        data = (ctypes.c_uint8 * size).from_address(runtime.address(pointer))
+        free = partial(gpu.release, partial(runtime.call, "cudaFreeHost", pointer))
+        weakref.finalize(data, unattended, free).atexit = False
+        return Pages(memoryview(data))
 
     def unpin(self, unwanted: list[Pages]) -> None:
         """Make pages ordinary again. No copy may be pending on them."""
@@ -106,7 +158,7 @@ class PinnedPool:
     def release(self) -> None:
         """Unpin everything, the arrays that are still in use too."""
         if self._loans:  # they may be in a copy on a stream that we do not know
-            self._gpu.release(self._gpu.synchronize, self._unpin_all)
+            self._gpu.release(self._gpu.wait_by_freeing, self._unpin_all)
         else:
             self._unpin_all()
 
@@ -115,22 +167,9 @@ class PinnedPool:
         try:
             self.cache.close()
         finally:
-            self.unpin(list(self._pinned))
+            self.unpin(list(self._registered))
 
     def _unregister(self, pages: Pages) -> None:
-        if self._pinned.pop(pages, False) is None:
-            with self._counting:
-                self._pinned_bytes -= pages.size
+        if self._registered.pop(pages, False) is None:
             runtime = self._gpu.runtime
             runtime.call("cudaHostUnregister", runtime.ffi.cast("void *", pages.ptr))
-
-    def _lend(self, pages: Pages, shape: Shape, dtype: np.dtype[np.generic]) -> HostArray:
-        # Every view of this array refers to it, so it dies only after the last of them.
-        array: HostArray = np.ndarray(shape, dtype, pages.mapping)
-        reference = weakref.ref(array, self._take_back)
-        self._loans[id(reference)] = reference, pages
-        return array
-
-    def _take_back(self, reference: weakref.ref[HostArray]) -> None:
-        if loan := self._loans.pop(id(reference), None):
-            unattended(partial(self.cache.put, loan[1]))

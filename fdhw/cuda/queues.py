@@ -1,64 +1,68 @@
 """Native streams, and the order between the work that several of them do on one memory.
 
 Work leaves a mark on the memory that it touches. Work on another stream first follows the marks
-that conflict with it. So a program that stays on one stream records no event at all.
+that conflict with it. So a program that stays on one stream records no event at all. Other
+libraries leave no marks, so work on shared memory is put in order with their streams at once.
 """
 
 from __future__ import annotations
 
-import itertools
 import math
 import threading
+import weakref
 from collections import deque
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
-from fdhw.cuda.runtime import CData, Gpu, refuse_in_capture, this_thread, unattended
+from fdhw.cuda.runtime import (
+    LEGACY_STREAM,
+    CData,
+    Gpu,
+    next_ticket,
+    refuse_in_capture,
+    this_thread,
+    unattended,
+)
+from fdhw.errors import ClosedError, DriverError, InputError
+from fdhw.resources import Hold, Resource
 
 if TYPE_CHECKING:
     from fdhw.cuda.graphs import Graph
+    from fdhw.cuda.peers import Sharing
 
 _FEW_READS = 16
-
-_next_ticket = itertools.count(1).__next__
 
 
 class Mark:
     """One enqueued read or write. ``followers`` are the queues that are ordered after it."""
 
-    __slots__ = ("followers", "is_ours", "queue", "ticket")
+    __slots__ = ("followers", "queue", "ticket")
 
-    def __init__(self, queue: Queue, is_ours: bool = True) -> None:
+    def __init__(self, queue: Queue) -> None:
         self.queue = queue
-        self.is_ours = is_ours
-        self.ticket = _next_ticket()
+        self.ticket = next_ticket()
         self.followers: set[Queue] = set()
 
 
 class Usage:
     """The work that may be pending on one run of device memory."""
 
-    __slots__ = ("most_reads", "reads", "shared_with", "untracked", "writes")
+    __slots__ = ("most_reads", "reads", "sharing", "writes")
 
     def __init__(self) -> None:
         self.reads: set[Mark] = set()
         self.writes: set[Mark] = set()
         self.most_reads = _FEW_READS
-        # Another library can reach the memory: from this queue, or from streams that are unknown.
-        self.shared_with: Queue | None = None
-        self.untracked = False
+        self.sharing: Sharing | None = None
 
     def arrive_on(self, queue: Queue) -> None:
         """Note that the memory's producer has ordered ``queue`` after its own work."""
-        self.writes.add(Mark(queue, is_ours=False))
+        self.writes.add(Mark(queue))
 
-    def busy_queues(self, *, only_ours: bool = False) -> set[Queue]:
+    def busy_queues(self) -> set[Queue]:
         """Return the queues that have not been waited for since they touched the memory."""
-        return {
-            mark.queue
-            for mark in (*self.writes, *self.reads)
-            if mark.ticket > mark.queue.done and (mark.is_ours or not only_ours)
-        }
+        return {mark.queue for mark in (*self.writes, *self.reads) if mark.ticket > mark.queue.done}
 
     def thin_reads(self) -> None:
         """Keep only each queue's last pending read. Done seldom, it adds little to a read."""
@@ -77,8 +81,14 @@ class Used(Protocol):
 class Queue:
     """A native stream. Its GPU must be current for every call."""
 
-    def __init__(self, gpu: Gpu, handle: int | None = None, *, blocking: bool = False) -> None:
-        """Borrow ``handle``, or create a stream: if ``blocking``, in order with the default one."""
+    def __init__(
+        self, gpu: Gpu, holder: Resource, handle: int | None = None, *, blocking: bool = False
+    ) -> None:
+        """Borrow ``handle``, or create a stream: if ``blocking``, in order with the default one.
+
+        ``holder`` is what will release this.
+        """
+        self._holder: Callable[[], Resource | None] = weakref.ref(holder)
         self.gpu = gpu
         self.runtime = runtime = gpu.runtime
         self.done: float = 0  # work with an earlier ticket has finished
@@ -96,12 +106,24 @@ class Queue:
                 self.native = runtime.get("cudaStreamCreateWithFlags", "cudaStream_t", flags)
             else:
                 self.native = runtime.ffi.cast("cudaStream_t", handle)
-                # This fails for a stream of another GPU.
-                runtime.call("cudaEventRecord", self._tail, self.native)
+                if not runtime.is_capturing(handle):  # this fails for a stream of another GPU
+                    runtime.call("cudaEventRecord", self._tail, self.native)
         except BaseException:
             unattended(lambda: runtime.call("cudaEventDestroy", self._tail))
             raise
         self.handle = runtime.address(self.native)
+        # The streams that CUDA itself keeps in order with this one.
+        is_like_default = blocking or self.handle <= LEGACY_STREAM
+        self._in_order = {self.handle, *((0, LEGACY_STREAM) if is_like_default else ())}
+        gpu.queues[id(self)] = weakref.ref(self)
+
+    def held(self) -> Hold | None:
+        """Return what keeps the native stream from being destroyed, unless it is too late."""
+        holder = self._holder()
+        try:
+            return None if holder is None else holder.held()
+        except ClosedError:
+            return None
 
     def is_next_in_line(self, block: Used) -> bool:
         """Tell whether work here could overwrite a freed block without waiting for anything."""
@@ -109,45 +131,133 @@ class Queue:
         for mark in (*usage.writes, *usage.reads):
             if mark.queue is not self and mark.ticket > mark.queue.done:
                 return False
-        return usage.shared_with is None and not usage.untracked
+        return True
 
-    def before(self, usage: Usage, write: bool) -> None:
+    def before(self, reads: Iterable[Used], writes: Iterable[Used]) -> None:
         """Order the work that comes next after whatever conflicts with it."""
         if self.graph is not None:
             return  # each launch does it
-        if usage.shared_with is not None:
-            usage.shared_with.precede(self.native)
-        for mark in (*usage.writes, *usage.reads) if write else tuple(usage.writes):
+        marks: list[Mark] = []
+        shared = []
+        for used in reads:
+            marks += used.usage.writes
+            if used.usage.sharing is not None:
+                shared.append(used.usage.sharing)
+        for used in writes:
+            marks += used.usage.writes
+            marks += used.usage.reads
+            if used.usage.sharing is not None:
+                shared.append(used.usage.sharing)
+        followed = {self}
+        for mark in marks:
             queue = mark.queue
             if queue is not self and mark.ticket > queue.done and self not in mark.followers:
-                refuse_in_capture("use a stream other than the captured one")
-                queue.precede(self.native)
+                if queue not in followed:
+                    refuse_in_capture("use a stream other than the captured one")
+                    queue.precede(self.handle)
+                    followed.add(queue)
                 mark.followers.add(self)
+        if shared:
+            self._follow_peers(shared)
 
-    def after(self, memory: Used, write: bool) -> None:
-        """Note that work on ``memory`` has just been enqueued."""
+    def after(
+        self, reads: Iterable[Used], writes: Iterable[Used], waits_later: bool = False
+    ) -> None:
+        """Note that work has just been enqueued, and put other libraries' next work after it.
+
+        That is left out for a caller who ``waits_later``, so that such calls can overlap.
+        """
         if self.graph is not None:
-            self.graph._touch(memory, write)
+            self.graph._touch(reads, writes)
             return
-        usage = memory.usage
-        if not write:
+        shared = []
+        for used in reads:
+            usage = used.usage
             usage.reads.add(Mark(self))
             if len(usage.reads) > usage.most_reads:
                 usage.thin_reads()
-            return
-        older = (*usage.writes, *usage.reads)
-        usage.writes.add(Mark(self))
-        for mark in older:
-            if mark.queue is self or mark.ticket < mark.queue.done or self in mark.followers:
-                usage.writes.discard(mark)
-                usage.reads.discard(mark)
+            if usage.sharing is not None:
+                shared.append(usage.sharing)
+        for used in writes:
+            usage = used.usage
+            older = (*usage.writes, *usage.reads)
+            usage.writes.add(Mark(self))
+            for mark in older:
+                if mark.queue is self or mark.ticket < mark.queue.done or self in mark.followers:
+                    usage.writes.discard(mark)
+                    usage.reads.discard(mark)
+            if usage.sharing is not None:
+                shared.append(usage.sharing)
+        if shared and not waits_later:
+            try:
+                self._precede_peers(shared)
+            except BaseException:
+                unattended(self.drain)
+                raise
 
-    def precede(self, stream: CData) -> None:
-        """Make a native stream wait for the work that is here now."""
+    def _peers(self, shared: list[Sharing]) -> dict[int, object]:
+        streams: dict[int, object] = {}
+        for sharing in shared:
+            streams |= sharing.streams(self.gpu)
+        return streams
+
+    def _follow_peers(self, shared: list[Sharing]) -> None:
+        streams = self._peers(shared)
+        if untracked := [sharing for sharing in shared if sharing.is_untracked]:
+            over = [sharing for sharing in untracked if not sharing.exports]
+            self.gpu.wait_by_freeing()
+            for sharing in over:
+                sharing.is_untracked = False
+        is_borrowed = any(sharing.owner is not None for sharing in shared)
+        for handle in streams:
+            self.follow(handle, is_borrowed)
+
+    def _precede_peers(self, shared: list[Sharing]) -> None:
+        streams = self._peers(shared)
+        if any(sharing.is_untracked for sharing in shared):
+            self.drain()
+            return
+        for handle in streams:
+            self.precede(handle)
+        owners = [sharing.owner for sharing in shared if sharing.owner is not None]
+        if owners and not self.runtime.is_capturing(self.handle):  # then its graph is not ours
+            self.keep(owners)
+
+    def follow(self, stream: int, is_producer: bool) -> None:
+        """Make later work here wait for what another library's stream has now."""
+        runtime = self.runtime
+        if stream in self._in_order:
+            return
+        if not (runtime.is_capturing(stream) or runtime.is_capturing(self.handle)):
+            with self.lock:
+                runtime.call("cudaEventRecord", self._tail, runtime.ffi.cast("void *", stream))
+                runtime.call("cudaStreamWaitEvent", self.native, self._tail, 0)
+        elif is_producer and runtime.is_capturing(stream):
+            raise InputError(
+                "an array cannot be used while its stream is capturing a graph, "
+                "unless the model was loaded with that stream"
+            )
+        else:
+            self.gpu.wait_by_freeing()
+
+    def precede(self, stream: int) -> None:
+        """Make another stream wait for the work that is here now."""
+        runtime = self.runtime
         with self.lock:
-            if self.done != math.inf and stream != self.native:
+            if self.done == math.inf or stream == self.handle:
+                return
+            if stream in self._in_order and self.graph is None:
+                return
+            if runtime.is_capturing(stream) or self._is_captured_by_others():
+                self.drain()  # no event can cross the edge of a capture
+            else:
                 self.record_tail()
-                self.runtime.call("cudaStreamWaitEvent", stream, self._tail, 0)
+                runtime.call(
+                    "cudaStreamWaitEvent", runtime.ffi.cast("void *", stream), self._tail, 0
+                )
+
+    def _is_captured_by_others(self) -> bool:
+        return self.graph is None and self.runtime.is_capturing(self.handle)
 
     def record_tail(self) -> None:
         """Record where the work ends. During a capture, the record from before it still holds."""
@@ -158,22 +268,38 @@ class Queue:
         """Wait for the work that is here now. The caller must keep the stream from closing."""
         if this_thread.postponed is not None:
             refuse_in_capture("wait for a stream")
-        ticket = _next_ticket()
-        if status := self._synchronize(self.native):
+        ticket = next_ticket()
+        if status := self.runtime.relaxed(self._synchronize, self.native):
             raise self.runtime.error("cudaStreamSynchronize", status)
-        self.done = ticket
+        self.reached(ticket)
+
+    def reached(self, ticket: int) -> None:
+        """Note that all work with an earlier ticket has finished."""
+        if ticket > self.done:
+            self.done = ticket
         if self._kept:
             self.let_go()
 
     def drain(self) -> None:
         """Wait for the work that is here now, although another thread may capture or close it."""
+        runtime = self.runtime
         with self.lock:
+            if self.done == math.inf:
+                return
             if self.graph is not None:
-                self.runtime.call("cudaEventSynchronize", self._tail)
-            elif self.done != math.inf:
-                ticket = _next_ticket()
-                self.runtime.call("cudaStreamSynchronize", self.native)
-                self.done = ticket
+                runtime.relaxed(runtime.call, "cudaEventSynchronize", self._tail)
+                return
+            ticket = next_ticket()
+            try:
+                is_captured = self._is_captured_by_others()
+            except DriverError:  # what follows a wait relies on it, even if this raises
+                runtime.relaxed(self._synchronize, self.native)
+                raise
+            if is_captured:
+                self.gpu.wait_by_freeing()
+            else:
+                runtime.relaxed(runtime.call, "cudaStreamSynchronize", self.native)
+            self.done = ticket
 
     def keep(self, owner: object) -> None:
         """Keep ``owner`` alive until the work that is here now has finished."""
@@ -193,7 +319,7 @@ class Queue:
         except BaseException:
             unattended(self.synchronize)
             raise
-        self._kept.append((_next_ticket(), event, owner))
+        self._kept.append((next_ticket(), event, owner))
         self.let_go()
 
     def let_go(self) -> None:
@@ -222,6 +348,7 @@ class Queue:
     def _destroy(self) -> None:
         with self.lock:
             self.done = math.inf
+        self.gpu.queues.pop(id(self), None)
         self.let_go()
         call = self.runtime.call
         steps = [partial(call, "cudaEventDestroy", e) for e in (self._tail, *self._spare_events)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import os
 import threading
@@ -9,9 +10,10 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from fdhw import libraries
+from fdhw.cuda import search
 from fdhw.errors import DriverError, InputError, OutOfMemoryError, UnavailableError
 from fdhw.libraries import Library
 
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("fdhw")
 
 CData = Any  # a CFFI pointer, handle or structure, which has no static type
+Result = TypeVar("Result")
 
 VARIABLE = "FDHW_CUDART"
 LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
@@ -41,6 +44,7 @@ class _Choice(threading.local):
 
 
 this_thread = _ThreadState()
+next_ticket = itertools.count(1).__next__  # numbers all work, in the order that it is enqueued
 
 
 class Runtime:
@@ -52,6 +56,11 @@ class Runtime:
         self.lib, self.ffi = library.lib, library.ffi
         attributes = self.ffi.typeof("struct cudaPointerAttributes *")
         self._new_attributes = partial(self.ffi.new, attributes)
+        self._new_mode = partial(
+            self.ffi.new,
+            self.ffi.typeof("enum cudaStreamCaptureMode *"),
+            self.lib.cudaStreamCaptureModeRelaxed,
+        )
         self._gpus: dict[int, Gpu] = {}
         major = self.get("cudaRuntimeGetVersion", "int") // 1000
         if major not in _SUPPORTED_VERSIONS:
@@ -71,9 +80,41 @@ class Runtime:
         self.call(function, result, *arguments)
         return result[0]
 
+    def relaxed(self, function: Callable[..., Result], *arguments: object) -> Result:
+        """Call something that waits, queries, allocates or frees, and spare every capture.
+
+        By default CUDA answers such a call by invalidating other threads' captures too.
+        """
+        exchange, mode = self.lib.cudaThreadExchangeStreamCaptureMode, self._new_mode()
+        try:
+            exchange(mode)  # it fails only where the next call will
+            return function(*arguments)
+        finally:
+            exchange(mode)
+
+    @contextmanager
+    def relaxing(self) -> Iterator[None]:
+        """Do as ``relaxed`` for a block, which costs more."""
+        exchange, mode = self.lib.cudaThreadExchangeStreamCaptureMode, self._new_mode()
+        try:
+            exchange(mode)
+            yield
+        finally:
+            exchange(mode)
+
+    def is_capturing(self, stream: int) -> bool:
+        """Tell whether using a stream now would join or break a capture."""
+        found = self.ffi.new("enum cudaStreamCaptureStatus *")
+        status = self.lib.cudaStreamIsCapturing(self.ffi.cast("cudaStream_t", stream), found)
+        if status:
+            error = self.error("cudaStreamIsCapturing", status)
+            if status != self.lib.cudaErrorStreamCaptureImplicit:
+                raise error
+        return bool(status or found[0])
+
     def is_done(self, function: str, handle: CData) -> bool:
         """Query a stream or an event."""
-        status = getattr(self.lib, function)(handle)
+        status = self.relaxed(getattr(self.lib, function), handle)
         if status not in (self.lib.cudaSuccess, self.lib.cudaErrorNotReady):
             raise self.error(function, status)
         if status and self.lib.cudaPeekAtLastError() == status:
@@ -106,7 +147,10 @@ class Runtime:
             count: int = self.get("cudaGetDeviceCount", "int")
         except DriverError as error:
             advice = {
-                self.lib.cudaErrorInsufficientDriver: "install an NVIDIA driver as new as it",
+                self.lib.cudaErrorInsufficientDriver: (
+                    "install an NVIDIA driver as new as it, or for a CUDA 12 driver "
+                    "fdhw's 'cuda12' extra"
+                ),
                 self.lib.cudaErrorInitializationError: "a forked child cannot use CUDA",
             }.get(error.code, "check nvidia-smi and CUDA_VISIBLE_DEVICES")
             raise UnavailableError(
@@ -139,9 +183,10 @@ class Gpu:
         self.is_alone = False
         self.choice = _Choice()
         self.devices: dict[int, weakref.ref[Device]] = {}
+        self.queues: dict[int, weakref.ref[Queue]] = {}
         # Waiting for the whole GPU would invalidate a capture on any thread, so they take turns.
         self.capture_lock = threading.RLock()
-        self.setups: list[None] = []  # an item for each Device.setting_up in progress
+        self.setups: set[object] = set()  # an item for each Device.setting_up in progress
         self._pid = os.getpid()
 
     def current(self) -> AbstractContextManager[None]:
@@ -152,7 +197,25 @@ class Gpu:
         """Wait for all work on this GPU, other libraries' too."""
         refuse_in_capture("wait for the device")
         with self.capture_lock, self.current():
-            self.runtime.call("cudaDeviceSynchronize")
+            queues, ticket = self.open_queues(), next_ticket()
+            self.runtime.relaxed(self.runtime.call, "cudaDeviceSynchronize")
+            for queue in queues:
+                queue.reached(ticket)
+
+    def wait_by_freeing(self) -> None:
+        """Wait for all running work, as ``cudaFree`` does, which leaves captures alone."""
+        runtime = self.runtime
+        try:
+            with self.current():
+                pointer = runtime.relaxed(runtime.get, "cudaMalloc", "void *", 1)
+                runtime.relaxed(runtime.call, "cudaFree", pointer)
+        except OutOfMemoryError:
+            self.synchronize()
+
+    def open_queues(self) -> list[Queue]:
+        """Return the native streams that fdhw has made or borrowed on this GPU."""
+        found = [reference() for reference in self.queues.copy().values()]
+        return [queue for queue in found if queue is not None]
 
     def open_devices(self) -> list[Device]:
         """Return the ``Device`` objects that are open on this GPU."""
@@ -172,10 +235,10 @@ class Gpu:
         pending = list(steps)
         try:
             with self.current():
-                _run_all(pending)
+                self.runtime.relaxed(_run_all, pending)
         finally:
             if pending:  # the switch of device failed, and handles can be freed without it
-                _run_all(pending)
+                self.runtime.relaxed(_run_all, pending)
 
     @contextmanager
     def capturing(self) -> Iterator[None]:
@@ -192,22 +255,6 @@ class Gpu:
         finally:
             for step in postponed:
                 unattended(step)
-
-    @contextmanager
-    def allocating(self) -> Iterator[None]:
-        """Make this GPU current, and let the thread allocate even though it is capturing."""
-        runtime = self.runtime
-        with self.current():
-            if this_thread.postponed is None:
-                yield
-                return
-            relaxed = runtime.lib.cudaStreamCaptureModeRelaxed
-            mode = runtime.ffi.new("enum cudaStreamCaptureMode *", relaxed)
-            runtime.call("cudaThreadExchangeStreamCaptureMode", mode)
-            try:
-                yield
-            finally:
-                runtime.call("cudaThreadExchangeStreamCaptureMode", mode)
 
 
 class _Switch:
@@ -230,7 +277,12 @@ class _Switch:
 
     def __exit__(self, *exception: object) -> None:
         if self._previous != self._index:
-            self._runtime.call("cudaSetDevice", self._previous)
+            runtime = self._runtime
+            if status := runtime.lib.cudaSetDevice(self._previous):
+                error = runtime.error("cudaSetDevice", status)
+                # A thread starts on GPU 0, which another process may have to itself.
+                if status != runtime.lib.cudaErrorDevicesUnavailable:
+                    raise error
 
 
 def refuse_in_capture(action: str) -> None:
@@ -289,16 +341,21 @@ def _open(path: str) -> Library:
 
 @cache
 def _find() -> str:
-    """Return the path of the libcudart that the process has loaded, or else of an installed one."""
+    """Return the path of the first libcudart that is not too new for the driver."""
+    first = None
     try:
-        from cuda.pathfinder import load_nvidia_dynamic_lib
-    except ImportError:
-        raise UnavailableError(f"cuda-pathfinder is missing: {_HOW_TO_INSTALL}") from None
-    try:
-        path: str = os.path.realpath(load_nvidia_dynamic_lib("cudart").abs_path)
-    except (RuntimeError, OSError) as error:
-        raise UnavailableError(f"libcudart was not found: {_HOW_TO_INSTALL}. {error}") from None
-    return path
+        for path in search.libcudarts():
+            library = _open(path)
+            first = first or path
+            versions = library.ffi.new("int[2]")
+            library.lib.cudaRuntimeGetVersion(versions)
+            library.lib.cudaDriverGetVersion(versions + 1)
+            if not versions[1] or versions[0] // 1000 <= versions[1] // 1000:
+                return path  # with no driver at all, any will say so
+    except UnavailableError as error:
+        if first is None:
+            raise UnavailableError(f"libcudart was not found: {_HOW_TO_INSTALL}. {error}") from None
+    return str(first)
 
 
 def _start_afresh() -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from fdhw.arrays import DeviceArray, as_writable_array
 from fdhw.cuda.arrays import CudaArray
 from fdhw.cuda.graphs import Graph
-from fdhw.cuda.handles import handle_of
+from fdhw.cuda.peers import handle_of
 from fdhw.cuda.queues import Queue
 from fdhw.cuda.runtime import refuse_in_capture
 from fdhw.dtypes import as_dtype
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
     from fdhw.cuda.device import Device
+
+_memory_of = attrgetter("memory")
 
 
 class Stream(Resource):
@@ -51,7 +54,7 @@ class Stream(Resource):
                 self.queue = borrow
             else:
                 handle = None if borrow is None else handle_of(borrow)
-                self.queue = _open_queue(device, handle)
+                self.queue = _open_queue(self, handle)
             super().__init__(device)
 
     @property
@@ -65,14 +68,13 @@ class Stream(Resource):
 
     def synchronize(self) -> None:
         """Wait until this stream's work has finished."""
-        queue, home = self.queue, self.device.home
+        queue = self.queue
         with self.held():
-            if queue.gpu.is_alone and not home._kept:
+            if queue.gpu.is_alone:
                 queue.synchronize()
                 return
             with queue.gpu.current():
                 queue.synchronize()
-                home.let_go()
 
     def query(self) -> bool:
         """Tell, without waiting, whether this stream's work has finished."""
@@ -154,20 +156,16 @@ class Stream(Resource):
         That work then runs after what is pending on them, and before whatever uses them next.
         """
         reads, writes = self._listed(reads, False), self._listed(writes, True)
-        held = []
-        with _holding(self):
-            try:
-                for array in (*reads, *writes):
-                    array.memory.hold()
-                    held.append(array.memory)
+        held = [array.memory.held() for array in (*reads, *writes)]
+        try:
+            with _holding(self):
                 self.before(reads, writes)
                 try:
                     yield
                 finally:
                     self.after(reads, writes)
-            finally:
-                for memory in held:
-                    memory.drop()
+        finally:
+            del held
 
     @contextmanager
     def capture(self) -> Iterator[Graph]:
@@ -179,21 +177,23 @@ class Stream(Resource):
 
     # For backends. The device is current, and nothing is checked.
 
-    def before(self, reads: Sequence[Any], writes: Sequence[Any]) -> None:
+    def before(self, reads: Sequence[DeviceArray], writes: Sequence[DeviceArray]) -> None:
         """Order the work that comes next after whatever is pending on these device arrays."""
-        before = self.queue.before
-        for array in reads:
-            before(array.memory.usage, False)
-        for array in writes:
-            before(array.memory.usage, True)
+        self.queue.before(map(_memory_of, reads), map(_memory_of, writes))
 
-    def after(self, reads: Sequence[Any], writes: Sequence[Any]) -> None:
-        """Note that work on these device arrays has just been enqueued, even if only in part."""
-        after = self.queue.after
-        for array in reads:
-            after(array.memory, False)
-        for array in writes:
-            after(array.memory, True)
+    def after(
+        self,
+        reads: Sequence[DeviceArray],
+        writes: Sequence[DeviceArray],
+        *,
+        waits_later: bool = False,
+    ) -> None:
+        """Note that work on these device arrays has just been enqueued, even if only in part.
+
+        Other libraries that share one then wait for it, unless the caller ``waits_later`` itself,
+        on failure too.
+        """
+        self.queue.after(map(_memory_of, reads), map(_memory_of, writes), waits_later)
 
     def enqueue_upload(self, ptr: int, source: HostArray, *, waits_later: bool = False) -> None:
         """Enqueue a copy of a contiguous array, which may be reused on return.
@@ -275,7 +275,7 @@ class Event(Resource):
         """Wait until the work before this has finished."""
         refuse_in_capture("wait for an event")
         with _holding(self):
-            self._runtime.call("cudaEventSynchronize", self._native)
+            self._runtime.relaxed(self._runtime.call, "cudaEventSynchronize", self._native)
 
     def query(self) -> bool:
         """Tell, without waiting, whether the work before this has finished."""
@@ -292,8 +292,8 @@ class Event(Resource):
                 raise InputError(f"the events are on {start.device} and {self.device}")
             event.synchronize()
         with _holding(start), _holding(self):
-            elapsed = self._runtime.get(
-                "cudaEventElapsedTime", "float", start._native, self._native
+            elapsed = self._runtime.relaxed(
+                self._runtime.get, "cudaEventElapsedTime", "float", start._native, self._native
             )
         return float(elapsed) / 1000
 
@@ -306,9 +306,10 @@ class Event(Resource):
         return f"<Event on {self.device}{', closed' * self.closed}>"
 
 
-def _open_queue(device: Device, handle: int | None) -> Queue:
+def _open_queue(stream: Stream, handle: int | None) -> Queue:
+    device = stream.device
     try:
-        return Queue(device.gpu, handle)
+        return Queue(device.gpu, stream, handle)
     except DriverError as error:
         if handle is not None and error.name == "cudaErrorInvalidResourceHandle":
             raise InputError(f"{handle:#x} is not a stream on {device}") from error

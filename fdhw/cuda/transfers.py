@@ -2,36 +2,25 @@
 
 from __future__ import annotations
 
-import os
-import threading
-from collections import deque
-from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 
-from fdhw import libraries
-from fdhw.cuda.pinned import Pages, PinnedPool
-from fdhw.cuda.queues import Queue, new_event
+from fdhw.cuda.pinned import PinnedPool
+from fdhw.cuda.queues import Queue
+from fdhw.cuda.rings import Ring
 from fdhw.cuda.runtime import CData, Gpu, refuse_in_capture, unattended
-from fdhw.errors import DriverError, InputError, OutOfMemoryError
+from fdhw.errors import DriverError, InputError
 from fdhw.host import HostArray
 
 # docs/cuda.md gives the reason for each figure.
 STAGED_FROM = 2**20
-PINNED_RESULTS_FROM = 64 * 2**10
+STAGED_DOWNLOADS_FROM = 64 * 2**10
 CHUNK_BYTES = 4 * 2**20
 RING_CHUNKS = 8
+MOST_RINGS = 4
 MOST_THREADS = 12
 
 _TO_DEVICE, _TO_HOST, _ON_DEVICE = 1, 2, 3  # cudaMemcpyKind
 _FILL_SEED_BYTES = 16 * 2**10
-
-
-class _Slot:
-    """A pinned chunk, and the event after its last DMA."""
-
-    def __init__(self, pages: Pages, event: CData) -> None:
-        self.pages = pages
-        self.event = event
 
 
 class Transfers:
@@ -44,9 +33,11 @@ class Transfers:
         self._memcpy = runtime.lib.cudaMemcpyAsync
         self._pointer = partial(runtime.ffi.cast, runtime.ffi.typeof("void *"))
         self._bytes_of = partial(runtime.ffi.from_buffer, runtime.ffi.typeof("char[]"))
-        self._lock = threading.Lock()
-        self._ring: deque[_Slot] = deque()  # the least recently used comes first
-        self._copier: CData = None
+        # A thread has a ring to itself for a whole copy, which may first wait for a model.
+        self._rings = [
+            Ring(gpu, pool, MOST_THREADS if first else MOST_THREADS // MOST_RINGS)
+            for first in (True, *[False] * (MOST_RINGS - 1))
+        ]
 
     def upload(self, queue: Queue, ptr: int, source: HostArray, waits_later: bool) -> bool:
         """Enqueue a copy to the device. Returns whether ``source`` may yet be read.
@@ -58,8 +49,8 @@ class Transfers:
         if is_small and (waits_later or not self._runtime.locate(host).type):
             pinned = waits_later
         else:
-            pinned, staged = self._route(queue, host, nbytes)
-            if staged and self._staged(self._upload_chunks, queue, ptr, host, nbytes):
+            pinned, wholly = self._is_pinned(queue, host, nbytes)  # CUDA refuses half a range
+            if not wholly and self._staged(_TO_DEVICE, queue, ptr, host, nbytes):
                 return False
         if status := self._memcpy(self._pointer(ptr), host, nbytes, _TO_DEVICE, queue.native):
             raise self._runtime.error("cudaMemcpyAsync", status)
@@ -68,9 +59,9 @@ class Transfers:
     def download(self, queue: Queue, target: HostArray, ptr: int) -> None:
         """Enqueue a copy to the host. ``target`` is complete once the queue has been waited for."""
         nbytes, host = target.nbytes, self._host_pointer(target)
-        if nbytes >= STAGED_FROM or queue.graph is not None:
-            _, staged = self._route(queue, host, nbytes)
-            if staged and self._staged(self._download_chunks, queue, ptr, host, nbytes):
+        if nbytes >= STAGED_DOWNLOADS_FROM or queue.graph is not None:
+            _, wholly = self._is_pinned(queue, host, nbytes)
+            if not wholly and self._staged(_TO_HOST, queue, ptr, host, nbytes):
                 return
         if status := self._memcpy(host, self._pointer(ptr), nbytes, _TO_HOST, queue.native):
             raise self._runtime.error("cudaMemcpyAsync", status)
@@ -102,20 +93,8 @@ class Transfers:
             done *= 2
 
     def shrink(self) -> None:
-        """Free the ring and stop its threads. The next large copy starts them again."""
-        with self._lock:
-            slots, copier = list(self._ring), self._copier
-            self._ring.clear()
-            self._copier = None
-        if copier is not None:
-            _copier_library().fdhw_copier_destroy(copier)
-        call = self._runtime.call
-        if slots:
-            self._gpu.release(
-                *(partial(call, "cudaEventSynchronize", slot.event) for slot in slots),
-                *(partial(call, "cudaEventDestroy", slot.event) for slot in slots),
-                partial(self._pool.unpin, [slot.pages for slot in slots]),
-            )
+        """Free the rings and stop their threads. The next large copy starts them again."""
+        self._gpu.release(*(ring.shrink for ring in self._rings))
 
     def _host_pointer(self, array: HostArray) -> CData:
         try:
@@ -123,90 +102,29 @@ class Transfers:
         except ValueError:  # the buffer protocol has no code for bfloat16 or fp8
             return self._bytes_of(array.reshape(-1).view("u1"))
 
-    def _route(self, queue: Queue, host: CData, nbytes: int) -> tuple[bool, bool]:
-        """Return whether host memory starts pinned, and whether it should go through the ring."""
+    def _is_pinned(self, queue: Queue, host: CData, nbytes: int) -> tuple[bool, bool]:
+        """Return whether host memory starts pinned, and whether it ends so too."""
         locate = self._runtime.locate
-        pinned = bool(locate(host).type)
-        if pinned and locate(host + (nbytes - 1)).type:
-            return True, False
+        starts = bool(locate(host).type)
+        if starts and locate(host + (nbytes - 1)).type:
+            return True, True
         if queue.graph is not None:
             raise InputError("a graph can copy only pinned host memory; use device.pinned()")
-        return pinned, pinned or nbytes >= STAGED_FROM  # CUDA refuses a range that is half pinned
+        return starts, False
 
-    def _staged(
-        self,
-        move: Callable[[Queue, int, int, int], None],
-        queue: Queue,
-        ptr: int,
-        host: CData,
-        nbytes: int,
-    ) -> bool:
-        """Move through the ring. Returns false, having done nothing, if nothing can be pinned."""
+    def _staged(self, kind: int, queue: Queue, ptr: int, host: CData, nbytes: int) -> bool:
+        """Move through a ring. Returns false, having done nothing, if nothing can be pinned."""
         refuse_in_capture("copy pageable memory")
-        with self._lock:
+        ring = next((each for each in self._rings if not each.lock.locked()), self._rings[0])
+        with ring.lock:
             try:
-                self._grow(min(RING_CHUNKS, max(2, -(-nbytes // CHUNK_BYTES))))
+                ring.grow(min(RING_CHUNKS, max(2, -(-nbytes // CHUNK_BYTES))), CHUNK_BYTES)
             except DriverError:  # the ring is only for speed
-                if not self._ring:
+                if not ring.slots:
                     return False
             try:
-                move(queue, ptr, self._runtime.address(host), nbytes)
+                ring.move(kind == _TO_DEVICE, queue.handle, ptr, host, nbytes)
             except BaseException:
                 unattended(queue.synchronize)  # a slot's event may not cover its last DMA
                 raise
         return True
-
-    def _grow(self, chunks: int) -> None:
-        if self._copier is None:
-            cores = len(os.sched_getaffinity(0))
-            threads = min(MOST_THREADS, cores - cores // 4)
-            self._copier = _copier_library().fdhw_copier_create(threads - 1) or None
-            if self._copier is None:
-                raise OutOfMemoryError("calloc")
-        while len(self._ring) < chunks:
-            pages = self._pool.pin(CHUNK_BYTES)
-            try:
-                self._ring.appendleft(_Slot(pages, new_event(self._gpu)))
-            except BaseException:
-                self._pool.unpin([pages])
-                raise
-
-    def _next_slot(self) -> _Slot:
-        slot = self._ring[0]
-        self._ring.rotate(-1)
-        self._runtime.call("cudaEventSynchronize", slot.event)
-        return slot
-
-    def _upload_chunks(self, queue: Queue, ptr: int, host: int, nbytes: int) -> None:
-        copy = _copier_library().fdhw_copier_copy
-        for offset, size in _chunks(nbytes):
-            slot = self._next_slot()
-            copy(self._copier, slot.pages.ptr, host + offset, size)
-            self.copy(queue, ptr + offset, slot.pages.ptr, size, _TO_DEVICE)
-            self._runtime.call("cudaEventRecord", slot.event, queue.native)
-
-    def _download_chunks(self, queue: Queue, ptr: int, host: int, nbytes: int) -> None:
-        copy = _copier_library().fdhw_copier_copy
-        chunks = deque(_chunks(nbytes))
-        in_flight: deque[tuple[_Slot, int, int]] = deque()
-        while chunks or in_flight:
-            while chunks and len(in_flight) < len(self._ring):
-                slot, (offset, size) = self._next_slot(), chunks.popleft()
-                self.copy(queue, slot.pages.ptr, ptr + offset, size, _TO_HOST)
-                self._runtime.call("cudaEventRecord", slot.event, queue.native)
-                in_flight.append((slot, offset, size))
-            slot, offset, size = in_flight.popleft()
-            self._runtime.call("cudaEventSynchronize", slot.event)
-            copy(self._copier, host + offset, slot.pages.ptr, size)
-
-
-def _chunks(nbytes: int) -> list[tuple[int, int]]:
-    """Return offsets and sizes. There are two at least, so that the DMA overlaps the memcpy."""
-    step = min(CHUNK_BYTES, -(-nbytes // 8192) * 4096)
-    return [(offset, min(step, nbytes - offset)) for offset in range(0, nbytes, step)]
-
-
-@cache
-def _copier_library() -> CData:
-    path = libraries.NATIVE_DIR / "libfdhw_copier_shim.so"
-    return libraries.open_library(libraries.declarations("copier"), path).lib

@@ -85,6 +85,11 @@ class Raw:
         self.GetLastError()
 
 
+def relaxed(*names):
+    """The calls around these that keep them from breaking anyone's capture."""
+    return ["cudaThreadExchangeStreamCaptureMode", *names, "cudaThreadExchangeStreamCaptureMode"]
+
+
 def count(stub, *names):
     return sum(call.name in names for call in stub.calls)
 

@@ -9,6 +9,7 @@ import pytest
 
 import fdhw
 from fdhw import cuda, testing
+from fdhw.cuda.memory import MOST_EXPORTED_BLOCKS
 from tests.cuda import peers
 from tests.cuda.peers import Producer, managed
 from tests.cuda.raw import H2D, Raw, live
@@ -59,13 +60,26 @@ def test_an_export_outlives_the_array_and_its_device(pair, way):
 
 def test_memory_is_reused_only_after_the_peers_pending_work(pair):
     device, peer = pair
-    theirs = peer.take(device.upload(DATA))
-    address = peer.address(theirs)
-    peer.zero(theirs)
-    del theirs
+    addresses = []
+    for _ in range(MOST_EXPORTED_BLOCKS):
+        theirs = peer.take(device.upload(DATA))
+        addresses.append(peer.address(theirs))
+        peer.zero(theirs)
+        del theirs
     array, _stream = pending_on_a_stream(device)
-    assert array.ptr == address
+    assert array.ptr in addresses and len(set(addresses)) == len(addresses)
     np.testing.assert_array_equal(array.numpy(), DATA)
+
+
+def test_a_shared_buffer_is_written_by_both_in_turn(pair):
+    device, peer = pair
+    array, stream = pending_on_a_stream(device)
+    theirs = peer.take(array)
+    for value in range(3):
+        peer.zero(theirs)
+        with stream.current():
+            array[0].fill(value)
+        assert peer.numpy(theirs).sum(1).tolist() == [6 * value, 0, 0, 0]
 
 
 def test_we_share_a_peers_array(pair):

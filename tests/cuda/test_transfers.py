@@ -1,13 +1,15 @@
 """Copies between host and device, by every route."""
 
+import threading
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fdhw
-from fdhw.cuda import transfers
-from fdhw.cuda.transfers import CHUNK_BYTES, PINNED_RESULTS_FROM, RING_CHUNKS, STAGED_FROM
+from fdhw.cuda import pinned, transfers
+from fdhw.cuda.transfers import CHUNK_BYTES, RING_CHUNKS, STAGED_DOWNLOADS_FROM, STAGED_FROM
 from fdhw.testing import strategies
 from tests.cuda.raw import Raw, count, is_pinned, live
 
@@ -41,7 +43,7 @@ def there_and_back(device, data):
     "nbytes",
     [
         *(edge + step for edge in (STAGED_FROM, 2 * CHUNK_BYTES) for step in (-1, 0, 1)),
-        PINNED_RESULTS_FROM,
+        STAGED_DOWNLOADS_FROM,
         (RING_CHUNKS + 1) * CHUNK_BYTES + 1,
     ],
 )
@@ -53,6 +55,7 @@ def test_the_real_edges(device, nbytes):
 def small_chunks(monkeypatch):
     monkeypatch.setattr(transfers, "CHUNK_BYTES", 8192)
     monkeypatch.setattr(transfers, "STAGED_FROM", 4096)
+    monkeypatch.setattr(transfers, "STAGED_DOWNLOADS_FROM", 4096)
 
 
 @given(halves=st.integers(0, 6 * RING_CHUNKS), step=st.integers(-2, 2), dtype=strategies.dtypes())
@@ -92,7 +95,7 @@ def test_an_array_that_is_half_pinned(device, monkeypatch, pinned_part):
     try:
         array, wanted = device.upload(data), data.copy()
         data[:] = 0
-        monkeypatch.setattr(transfers, "STAGED_FROM", 4096)  # a small download does not ask
+        monkeypatch.setattr(transfers, "STAGED_DOWNLOADS_FROM", 4096)  # a small one does not ask
         assert same(array.numpy(out=data), wanted)
     finally:
         raw.HostUnregister(data[pinned_part])
@@ -122,22 +125,62 @@ def test_the_ring_is_bounded_and_kept(stub_cuda, stub_device, small_chunks):
 def test_copies_go_directly_when_nothing_can_be_pinned(stub_cuda, stub_device, status):
     for nth in range(1, 5):
         stub_cuda.fail("cudaHostRegister", nth, status=status)
+        stub_cuda.fail("cudaHostAlloc", nth)
     data = noise(STAGED_FROM)
     assert same(stub_device.upload(data).numpy(), data)
     assert live(stub_cuda, "registered memory") == []
     assert stub_device.library.lib.cudaPeekAtLastError() == 0
 
 
-def test_results_come_from_a_bounded_pool_and_are_never_overwritten(stub_cuda, stub_device):
-    stub_device._pool.limit = 3 * PINNED_RESULTS_FROM
-    array, results = stub_device.empty(PINNED_RESULTS_FROM, "uint8"), []
-    for value in range(5):
+def test_a_gpu_that_cannot_register_pages_still_has_pinned_memory(stub_cuda):
+    stub_cuda.fail("cudaHostRegister", status=801)
+    data = noise(STAGED_FROM)
+    with fdhw.cuda.Device() as device:
+        kept = device.pinned(data.size, "uint8")
+        assert is_pinned(device, kept) and same(device.upload(data).numpy(out=kept), data)
+    assert (count(stub_cuda, "cudaHostRegister"), count(stub_cuda, "cudaHostAlloc")) == (1, 3)
+    assert len(stub_cuda.allocations) == 1 and same(kept, data)
+    del kept
+    assert stub_cuda.allocations == []
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_results_are_ordinary_and_cost_cuda_nothing(stub_cuda, stub_device, monkeypatch, pooled):
+    if pooled:
+        monkeypatch.setattr(pinned, "POOLED_RESULTS_FROM", STAGED_DOWNLOADS_FROM)
+    array, results = stub_device.empty(STAGED_DOWNLOADS_FROM, "uint8"), []
+    for value in range(9):
         array.fill(value)
         results.append(array.numpy())
-    assert [set(result) for result in results] == [{value} for value in range(5)]
-    assert [is_pinned(stub_device, result) for result in results] == [True] * 3 + [False] * 2
-    results.clear()
-    assert is_pinned(stub_device, array.numpy()) and count(stub_cuda, "cudaHostRegister") == 3
+    assert [set(result) for result in results] == [{value} for value in range(9)]
+    assert not any(is_pinned(stub_device, result) for result in results)
+    assert count(stub_cuda, "cudaHostRegister") == 2  # the ring's
+    assert results[0].flags.owndata != pooled
+    if pooled:
+        view, address = results[-1][1:], results.pop().ctypes.data
+        assert array.numpy().ctypes.data != address
+        del view
+        assert array.numpy().ctypes.data == address
+
+
+def test_a_download_that_waits_does_not_hold_up_another_threads_upload(stub_cuda, stub_device):
+    data, streams = noise(STAGED_FROM), [fdhw.cuda.Stream(stub_device) for _ in range(2)]
+    array, overtook = stub_device.upload(data), []
+
+    def upload():
+        with streams[1].current():
+            stub_device.upload(data)
+
+    def long_kernel():
+        (thread := threading.Thread(target=upload)).start()
+        thread.join(20)
+        overtook.append(not thread.is_alive())
+
+    stub_device.synchronize()
+    stub_cuda.launch(streams[0].handle, long_kernel)
+    with streams[0].current():
+        assert same(array.numpy(), data)
+    assert overtook == [True]
 
 
 def test_a_mismatch_is_refused(device):

@@ -10,7 +10,7 @@ from fdhw import testing
 from fdhw.backends.tensorrt.execution import MOST_GRAPHS
 from fdhw.testing.tensorrt import building
 from tests.cuda.peers import Producer
-from tests.cuda.raw import D2H, Raw
+from tests.cuda.raw import D2H, Raw, relaxed
 from tests.tensorrt.models import (
     DOUBLE,
     NONZERO,
@@ -24,7 +24,7 @@ from tests.tensorrt.models import (
 )
 
 SHAPES = {"x": batches(1, 1, 100, 3)}
-REPLAY = ["cudaGraphLaunch", "cudaStreamSynchronize"]
+REPLAY = ["cudaGraphLaunch", *relaxed("cudaStreamSynchronize")]
 
 
 class Foreign:
@@ -61,10 +61,8 @@ def test_with_graphs_off_addresses_are_still_bound_once(trt):
             called(trt)
             model.infer([rows(2), rows(2)])
         assert called(trt) == [
-            "cudaMemcpyAsync",
-            "execute_async_v3",
-            "cudaMemcpyAsync",
-            "cudaStreamSynchronize",
+            *relaxed("cudaMemcpyAsync", "execute_async_v3", "cudaMemcpyAsync"),
+            *relaxed("cudaStreamSynchronize"),
         ]
 
 
@@ -105,7 +103,7 @@ def test_no_capture_starts_while_a_clone_builds(trt, monkeypatch):
         monkeypatch.setattr(building, "_checked", run_the_other)
         assert doubles(twin, 101)
         assert during.count("execute_async_v3") == 4 and "cudaStreamBeginCapture" not in during
-        assert doubles(model, 2) and called(trt)[-2:] == REPLAY
+        assert doubles(model, 2) and called(trt)[-4:] == REPLAY
 
 
 @pytest.mark.parametrize("count", [1, 2], ids=["new shape", "known shape"])
@@ -115,7 +113,7 @@ def test_a_new_thread_has_a_cuda_context_before_tensorrt_is_called(trt, count):
         called(trt)
         with ThreadPoolExecutor(1) as thread:
             thread.submit(lambda: [model.infer(x) for _ in range(2)]).result()
-        names = [name for name in called(trt) if name != "cudaMalloc"]
+        names = [name for name in called(trt) if name not in relaxed("cudaMalloc")]
     assert (names[0], names.count("cudaStreamGetFlags")) == ("cudaStreamGetFlags", 1)
 
 
@@ -124,7 +122,7 @@ def test_graphs_are_dropped_when_a_buffer_moves(trt):
         assert all(doubles(model, count) for count in (1, 1, 2, 2, 5000))
         assert live_graphs(called(trt)) == 0
         assert all(doubles(model, 1) for _ in range(20))
-        assert called(trt)[-2:] == REPLAY
+        assert called(trt)[-4:] == REPLAY
 
 
 def test_large_tensors_go_around_the_graph(trt):
@@ -160,7 +158,7 @@ def test_a_borrowed_stream_carries_the_work(trt, borrow):
         stream = {"default": 0, "stream": mine, "handle": mine.handle}[borrow]
         with fdhw.load(DOUBLE, device=device, stream=stream) as model:
             assert all(doubles(model, 2) for _ in range(3))
-            launch = trt.calls[-2]
+            launch = trt.calls[-4]
             assert launch.name == "cudaGraphLaunch"
             assert launch.arguments["stream"] == (0 if borrow == "default" else mine.handle)
         mine.synchronize()
@@ -222,7 +220,7 @@ def test_enqueue_never_waits_and_moving_addresses_are_rarely_captured(trt):
         called(trt)
         kept = [model.enqueue(rows(2) * turn)["y"] for turn in range(20)]
         names = called(trt)
-        assert not [name for name in names if "Synchronize" in name or "Capture" in name]
+        assert not [name for name in names if "Synchronize" in name or "BeginCapture" in name]
         for turn, y in enumerate(kept):
             assert np.array_equal(y, rows(2) * -turn)
 
@@ -237,7 +235,7 @@ def test_one_models_results_feed_another_on_its_own_stream(trt):
 def test_a_benchmark_replays_a_graph_and_waits_for_each_run(trt):
     with fdhw.load(PAIR) as model:
         model.benchmark([rows(2)] * 2, warmup=3, repeats=5)
-        assert [name for name in called(trt) if name in REPLAY][-10:] == REPLAY * 5
+        assert [name for name in called(trt) if name in REPLAY][-20:] == REPLAY * 5
 
 
 def test_memory_levels_off_over_10_000_calls_with_varying_shapes():

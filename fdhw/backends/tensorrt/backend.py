@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -23,13 +22,15 @@ from fdhw.backends.tensorrt.profiles import Request
 from fdhw.backends.timing import BenchmarkResult, Timer, resident
 from fdhw.cuda import Device, Stream
 from fdhw.cuda.runtime import unattended
+from fdhw.cuda.uploads import pinned_inputs
 from fdhw.errors import InputError, ModelError
 from fdhw.formats import engine as engine_format
 from fdhw.formats import onnx as onnx_format
+from fdhw.host import HostArray
 from fdhw.info import ModelInfo, NetworkInfo
 from fdhw.options import takes, takes_changes
 from fdhw.ranges import ShapeRange
-from fdhw.shapes import Shape
+from fdhw.shapes import Shape, ShapeLike
 from fdhw.sources import Source
 
 if TYPE_CHECKING:
@@ -63,6 +64,8 @@ class TensorRTBackend(Backend):
         source = Source(source)
         model = _read(source, options)
         self._options = options
+        self._family: list[None] = []  # an item for this model and for each of its open clones
+        self._gave_buffers = False
         self._builder: EngineBuilder | None = None  # a prebuilt engine has none
         with Device.acquire(options.device) as gpu, ExitStack() as undo:
             stream = undo.enter_context(Stream(gpu, options.stream))
@@ -109,6 +112,18 @@ class TensorRTBackend(Backend):
             return Native(
                 module, executor.engine.runtime, executor.engine.native, executor.context.native
             )
+
+    def input_buffers(self, shapes: Mapping[str, ShapeLike] | None = None) -> dict[str, HostArray]:
+        """Return a pinned array for each input, to fill and pass. It is uploaded where it lies.
+
+        ``shapes`` gives the shape of each input that varies.
+        """
+        with self.call_lock, self.held():
+            buffers = pinned_inputs(self._stream.device, self._built.signature.inputs, shapes)
+            self._gave_buffers = True
+            if self._executor is not None:
+                self._executor.expect_pinned_inputs()
+            return buffers
 
     def serialize(self) -> bytes:
         """Return the current engine, which ``fdhw.load`` takes on the same GPU and TensorRT."""
@@ -164,7 +179,7 @@ class TensorRTBackend(Backend):
         executor = self._executor
         if executor is None or self._built.signature.shape_tensors:
             executor = self._select_by_values(inputs)
-        return executor.enqueue(inputs, out)
+        return executor.enqueue(inputs, out, len(self._family) > 1)
 
     def on_synchronize(self) -> None:
         self._stream.synchronize()
@@ -187,8 +202,9 @@ class TensorRTBackend(Backend):
         executor, self._executor = self._executor, None
         self._built = self._built._replace(engine=None)
         self._builder = None
+        del self._family[-1:]
         stream = self._stream
-        steps = [stream.queue.synchronize, stream.close, stream.drop]
+        steps = [stream.queue.drain, stream.close, stream.drop]
         if executor is not None:
             steps.insert(1, executor.close)
         self._stream.device.gpu.release(*steps)
@@ -220,12 +236,16 @@ class TensorRTBackend(Backend):
             metadata=metadata,
             cast=self._options.cast,
         )
+        self._family += (None,)
         stream.hold()  # callers can reach it, and must not free it under a graph
 
     def _new_executor(self, built: Built) -> Executor:
         if built.engine is None:
             raise InputError(_NO_ENGINE)
-        return Executor(built.engine, built.signature, self._stream, self._options.cuda_graph)
+        executor = Executor(built.engine, built.signature, self._stream, self._options.cuda_graph)
+        if self._gave_buffers:
+            executor.expect_pinned_inputs()
+        return executor
 
     def _moved_to(self, gpu: Device) -> Built:
         """Return this model for another GPU, which cannot share its engine."""
@@ -281,11 +301,6 @@ class TensorRTBackend(Backend):
             if old is not None:
                 unattended(old.close)
         return executor
-
-    def __del__(self) -> None:
-        if self.forked:  # TensorRT's destructors call CUDA, which a forked child cannot
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(vars(self)))
-        super().__del__()
 
 
 def _read(source: Source, options: BuildOptions) -> OnnxSource | engine_format.EngineFile:

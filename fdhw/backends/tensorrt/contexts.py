@@ -109,7 +109,8 @@ class ShapeContext:
             self._graph.enqueue(self._stream.queue, wait)  # the backend holds both
             return
         try:
-            self._execute(self._stream, staging)
+            # TensorRT may allocate, or wait, which must not break another thread's capture.
+            self._stream.device.gpu.runtime.relaxed(self._execute, self._stream, staging)
         except BaseException:
             self._runs = 0
             raise
@@ -209,7 +210,7 @@ class ShapeContext:
 
     def _capture(self, staging: Staging | None) -> None:
         own, gpu = self._stream, self._stream.device.gpu
-        if gpu.setups:
+        if gpu.setups or gpu.runtime.is_capturing(own.queue.handle):
             return
         # Addresses that keep moving must not pay for a capture each time.
         self._runs_before_capture = min(2 * self._runs_before_capture, _MOST_RUNS_BEFORE_CAPTURE)

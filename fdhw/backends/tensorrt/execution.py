@@ -16,9 +16,10 @@ from fdhw.backends.tensorrt.contexts import ShapeContext
 from fdhw.backends.tensorrt.engine import Engine
 from fdhw.backends.tensorrt.profiles import EngineSignature, Request
 from fdhw.backends.tensorrt.staging import ALIGNMENT, Staging, StagingLayout
+from fdhw.cuda import DeviceArray as CudaArray
 from fdhw.cuda import Stream
-from fdhw.cuda.memory import BorrowedMemory
 from fdhw.cuda.runtime import unattended
+from fdhw.cuda.uploads import Uploader
 from fdhw.errors import OutOfMemoryError
 from fdhw.host import HostArray
 from fdhw.info import TensorInfo
@@ -42,6 +43,8 @@ class Executor:
         self._arena = stream.empty(0, np.uint8)
         self._mirror: HostArray = np.empty(0, np.uint8)
         self._buffers: dict[str, DeviceArray] = {}
+        self._uploader = Uploader(stream)
+        self._inputs_are_pinned = False
         self._scratch = stream.empty(max(engine.scratch_size, 1), np.uint8)
         try:
             self.context = self._new_context()
@@ -60,7 +63,7 @@ class Executor:
 
     def start(self, request: Request, profile: int) -> None:
         """Switch to a new context, or to the one that has been idle for longest."""
-        with self._device.current():
+        with self._device.current(), self._gpu.runtime.relaxing():
             if not self._spare and len(self._contexts) < (MOST_GRAPHS if self._graphs else 1):
                 with suppress(OutOfMemoryError):  # another context is only for speed
                     self._spare.append(self._new_context())
@@ -87,21 +90,29 @@ class Executor:
             unattended(self._stream.synchronize)  # copies may be pending on the caller's arrays
             raise
 
-    def enqueue(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
+    def enqueue(
+        self, inputs: Sequence[Array], out: Sequence[Array | None], has_clones: bool
+    ) -> Sequence[Array]:
         """Start a run, as ``Backend.on_enqueue`` does."""
         with self._gpu.current():
-            results = self._launch_in_place(inputs, out, waits_later=False)
-            for target in out:
-                if isinstance(target, DeviceArray) and isinstance(target.memory, BorrowedMemory):
-                    # Its owner will read it on the default stream, which follows the device's.
-                    self._device.home.before(target.memory.usage, False)
-        return results
+            if has_clones:
+                inputs = [
+                    self._own_copy(*pair) for pair in zip(self.context.inputs, inputs, strict=True)
+                ]
+            return self._launch_in_place(inputs, out, waits_later=False)
+
+    def expect_pinned_inputs(self) -> None:
+        """From now on, upload all but the smallest inputs from where they lie."""
+        if not self._inputs_are_pinned:
+            self._unstage()
+            self._inputs_are_pinned = True
 
     def close(self) -> None:
         """Free everything. The stream must have been waited for."""
         contexts = [*self._contexts.values(), *self._spare]
         with ExitStack() as steps:
             steps.callback(vars(self).clear)  # a traceback may keep this alive
+            steps.callback(self._uploader.close)
             for array in (self._arena, self._scratch, *self._buffers.values()):
                 steps.callback(array.close)
             for context in contexts:
@@ -141,12 +152,11 @@ class Executor:
         return results
 
     def _stage(self, context: ShapeContext) -> Staging:
-        layout = StagingLayout(context.inputs, context.outputs, context.host_arrays)
+        layout = StagingLayout(
+            context.inputs, context.outputs, context.host_arrays, self._inputs_are_pinned
+        )
         if layout.device_bytes > self._arena.nbytes or layout.mirror_bytes > self._mirror.nbytes:
-            self._stream.synchronize()
-            for other in self._contexts.values():
-                other.staging = None
-                other.drop_graph()
+            self._unstage()
             if layout.mirror_bytes > self._mirror.nbytes:
                 size = max(layout.mirror_bytes, 2 * self._mirror.nbytes)
                 self._mirror = self._device.pinned(size, np.uint8)
@@ -156,6 +166,12 @@ class Executor:
                 self._arena = self._stream.empty(size, np.uint8)
         context.staging = Staging(layout, self._arena.ptr, self._mirror)
         return context.staging
+
+    def _unstage(self) -> None:
+        self._stream.synchronize()
+        for context in (*self._contexts.values(), *self._spare):
+            context.drop_graph()
+            context.staging = None
 
     def _host_target(
         self, given: Array | None, shape: Shape, dtype: np.dtype[np.generic]
@@ -188,7 +204,7 @@ class Executor:
         addresses, spare_address = [], self._scratch.ptr  # even an empty tensor needs an address
         try:
             stream.before(reads, ())
-            for info, array in zip(context.inputs, inputs, strict=True):
+            for place, (info, array) in enumerate(zip(context.inputs, inputs, strict=True)):
                 if info.name in context.host_arrays:
                     self._fill_host_input(info.name, array)
                     addresses.append(0)
@@ -198,8 +214,10 @@ class Executor:
                     writes.append(array)
                     if isinstance(source, DeviceArray):
                         stream.enqueue_copy(array.ptr, source.ptr, source.nbytes)
+                    elif waits_later:
+                        stream.enqueue_upload(array.ptr, source, waits_later=True)
                     else:
-                        stream.enqueue_upload(array.ptr, source, waits_later=waits_later)
+                        self._uploader.enqueue(place, array.ptr, source)
                 addresses.append(array.ptr if array.nbytes else spare_address)
             results: dict[str, Array] = {}
             for info, shape, target in zip(
@@ -219,8 +237,8 @@ class Executor:
                 addresses.append(target.ptr if target.nbytes else spare_address)
             context.launch(addresses, None, False)
         finally:
-            stream.after(reads, [*writes, self._scratch])
             allocated = context.take_allocated()
+            stream.after(reads, [*writes, self._scratch], waits_later=waits_later)
         if not context.regular:
             results |= allocated
             self._collect_host_outputs(results)
@@ -228,6 +246,15 @@ class Executor:
             self._delivered(results[info.name], target)
             for info, target in zip(context.outputs, out, strict=True)
         ]
+
+    def _own_copy(self, info: TensorInfo, array: Array) -> Array:
+        """Copy a shared input, or its owner's stream and so the next clone would await the run."""
+        sharing = array.memory.usage.sharing if isinstance(array, CudaArray) else None
+        if sharing is None or info.name in self.context.host_arrays:
+            return array
+        buffer = self._buffer_for(info)
+        self._stream.copy(buffer, array)
+        return buffer
 
     def _buffer_for(self, info: TensorInfo) -> DeviceArray:
         """Return a tensor's own place on the device. Its address is steady, which a graph needs."""

@@ -1,7 +1,5 @@
 """The options of the TensorRT backend."""
 
-# ruff: noqa: RUF009
-
 from __future__ import annotations
 
 import os

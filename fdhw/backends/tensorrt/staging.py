@@ -12,17 +12,16 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from fdhw.cuda import Stream
-from fdhw.cuda.transfers import PINNED_RESULTS_FROM, STAGED_FROM
+from fdhw.cuda.transfers import STAGED_FROM
 from fdhw.host import HostArray
 from fdhw.info import TensorInfo
 from fdhw.shapes import byte_size
 
 ALIGNMENT = 256  # what TensorRT requires of every address
 
-# Large starts where the driver does better than a plain copy through the mirror: it fills its
-# ring with several threads, and gives results that are pinned themselves.
-SMALL_INPUT_BYTES = STAGED_FROM
-SMALL_OUTPUT_BYTES = PINNED_RESULTS_FROM
+# Large starts where the driver, with several threads, does better than a copy through the mirror.
+SMALL_BYTES = STAGED_FROM
+SMALL_PINNED_BYTES = 64 * 2**10  # below this, that copy is still quicker than a DMA of its own
 
 
 class StagingLayout:
@@ -33,13 +32,15 @@ class StagingLayout:
         inputs: Sequence[TensorInfo],
         outputs: Sequence[TensorInfo],
         elsewhere: Collection[str],
+        inputs_are_pinned: bool,
     ) -> None:
         self.inputs, self.outputs = inputs, outputs
         self.offsets: dict[str, int] = {}
         self.device_bytes = 0
-        self._place([i for i in inputs if i.name not in elsewhere], SMALL_INPUT_BYTES)
+        small = SMALL_PINNED_BYTES if inputs_are_pinned else SMALL_BYTES
+        self._place([i for i in inputs if i.name not in elsewhere], small)
         self.outputs_at = self.device_bytes
-        self._place(outputs, SMALL_OUTPUT_BYTES)
+        self._place(outputs, SMALL_BYTES)
         self.mirror_bytes, self.small = self.device_bytes, frozenset(self.offsets)
         self._place([i for i in (*inputs, *outputs) if i.name not in elsewhere], None)
 

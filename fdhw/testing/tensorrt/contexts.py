@@ -291,7 +291,7 @@ class IExecutionContext(Part):
             for name, array in values.items():
                 self._values[name] = tuple(array.ravel().tolist())
                 self._check_profile(name, self._values[name])
-            self._resolved = state, _outputs(self.engine, self._input_shapes(), values)
+            self._resolved = state, outputs_for(self.engine, self._input_shapes(), values)
         return self._resolved[1]
 
 
@@ -303,7 +303,7 @@ class RtxContext(IExecutionContext):
         return self.engine._plan.capturable and not self.engine._plan.data_dependent
 
 
-def _outputs(
+def outputs_for(
     engine: ICudaEngine, shapes: Mapping[str, Shape], values: Mapping[str, HostArray]
 ) -> list[TensorInfo]:
     plan, sizes = engine._plan, list[Shape]()

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
 from typing import SupportsBytes
 
 from fdhw.testing.tensorrt import graphs
@@ -22,7 +24,7 @@ from fdhw.testing.tensorrt.basics import (
     logged,
 )
 from fdhw.testing.tensorrt.building import data_type_of, dims_of
-from fdhw.testing.tensorrt.contexts import SCRATCH_SIZE, IExecutionContext, RtxContext
+from fdhw.testing.tensorrt.contexts import SCRATCH_SIZE, IExecutionContext, RtxContext, outputs_for
 from fdhw.testing.tensorrt.plans import StubPlan
 
 
@@ -114,7 +116,19 @@ class ICudaEngine(Part):
                 return Dims(
                     a if a == b else -1 for a, b in zip(bounds.min, bounds.max, strict=True)
                 )
+        if self._graph and name in self._outputs and self.num_optimization_profiles == 1:
+            return self._folded_outputs[name]
         return dims_of(self._tensors[name]) if name in self._tensors else InvalidDims()
+
+    @cached_property
+    def _folded_outputs(self) -> dict[str, Dims | InvalidDims]:
+        """Where the profile fixes every input, the outputs are fixed too."""
+        profile, infos = self._plan.profiles[0], list(self._outputs.values())
+        is_fixed = all(bounds.min == bounds.max for bounds in profile.values())
+        if is_fixed and not self._plan.signature.shape_tensors:
+            with suppress(Refusal):
+                infos = outputs_for(self, {name: each.min for name, each in profile.items()}, {})
+        return {info.name: dims_of(info) for info in infos}
 
     @logged
     def get_tensor_dtype(self, name: str) -> DataType:

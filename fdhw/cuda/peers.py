@@ -1,0 +1,163 @@
+"""The streams on which other libraries use the memory that they share with us."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import sys
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+from fdhw.cuda.runtime import LEGACY_STREAM, PER_THREAD_STREAM, Gpu
+from fdhw.errors import InputError
+from fdhw.options import integer
+
+if TYPE_CHECKING:
+    import torch
+
+_libc = ctypes.CDLL(None)
+
+
+class PeerStream(NamedTuple):
+    """Another library's stream. ``keeper`` keeps it valid, and is ``None`` if nothing can."""
+
+    handle: int
+    keeper: object
+
+
+DEFAULT_STREAM = PeerStream(LEGACY_STREAM, True)
+
+
+class Sharing:
+    """How other libraries reach one run of memory.
+
+    CUDA crashes on a stream that has been destroyed, so only one that is sure to last is kept.
+    """
+
+    __slots__ = ("_streams", "exports", "follows_caller", "is_untracked", "owner")
+
+    def __init__(self, owner: object = None) -> None:
+        self.owner = owner  # of borrowed memory
+        self.exports: list[None] = []  # an item for each that is alive
+        self.follows_caller = False  # whether a caller may use it on whatever stream is current
+        self.is_untracked = False  # whether it is used on a stream that could not be kept
+        self._streams: dict[int, Callable[[], object]] = {}
+
+    def add(self, gpu: Gpu, stream: PeerStream) -> bool:
+        """Keep a stream that the memory is used on, and tell whether that was possible."""
+        handle, keeper = stream
+        if keeper is not None:
+            self._streams[handle] = lambda: keeper
+            return True
+        for queue in gpu.open_queues():
+            if queue.handle == handle:
+                self._streams[handle] = queue.held
+                return True
+        return False
+
+    def streams(self, gpu: Gpu) -> dict[int, object]:
+        """Return the handles that our work must be in order with, and what keeps each valid."""
+        found = dict(callers_streams(gpu.index)) if self.follows_caller else {}
+        for handle, keep in tuple(self._streams.items()):
+            if (keeper := keep()) is not None:
+                found[handle] = keeper
+            else:  # ours has closed, which waited for it, but its lender may go on using it
+                self._streams.pop(handle, None)
+                self.is_untracked = True
+        return found
+
+
+class _Displaced(threading.local):
+    stream: torch.cuda.Stream | None = None
+
+
+_displaced = _Displaced()
+
+
+class OnTorchStream:
+    """Makes a stream torch's current one for a block, and remembers which was the caller's."""
+
+    __slots__ = ("_outer", "_previous", "_stream")
+
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self._stream = stream
+
+    def __enter__(self) -> None:
+        cuda = sys.modules["torch"].cuda
+        self._outer = _displaced.stream
+        self._previous = cuda.current_stream(self._stream.device_index)
+        try:
+            _displaced.stream = self._previous
+            cuda.set_stream(self._stream)
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *exception: object) -> None:
+        _displaced.stream = self._outer
+        sys.modules["torch"].cuda.set_stream(self._previous)
+
+
+def torch_stream(index: int) -> PeerStream | None:
+    """Return the caller's current stream on a GPU, if torch is using that GPU's kind at all."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    if cuda is None or not cuda.is_initialized() or index >= cuda.device_count():
+        return None
+    stream = _displaced.stream
+    if stream is None or stream.device_index != index:
+        stream = cuda.current_stream(index)
+    if (handle := stream.cuda_stream) <= LEGACY_STREAM:
+        return DEFAULT_STREAM
+    # torch never destroys its own streams. It identifies someone else's by the handle.
+    return PeerStream(handle, None if stream.stream_id == handle else stream)
+
+
+def cupy_stream() -> PeerStream | None:
+    """Return the caller's current stream on the current GPU, if CuPy has been imported."""
+    cuda = getattr(sys.modules.get("cupy"), "cuda", None)
+    if cuda is None:
+        return None
+    stream = cuda.get_current_stream()
+    if stream.ptr <= LEGACY_STREAM:
+        return DEFAULT_STREAM
+    is_own = isinstance(stream, cuda.Stream) and stream.ptr != PER_THREAD_STREAM
+    return PeerStream(stream.ptr, stream if is_own else None)
+
+
+def callers_streams(index: int) -> list[PeerStream]:
+    """Return this thread's current streams in torch and CuPy. The GPU must be current."""
+    return [stream for stream in (torch_stream(index), cupy_stream()) if stream is not None]
+
+
+def checked_handle(value: object) -> int:
+    """Return a raw stream handle. CUDA dereferences one unchecked, so refuse what cannot be one."""
+    handle = integer("a stream handle", value, 0, 2**64 - 1)
+    if handle > PER_THREAD_STREAM and (handle % 8 or not _is_mapped(handle)):
+        raise InputError(f"{handle:#x} is not the handle of a CUDA stream")
+    return handle
+
+
+def _is_mapped(address: int) -> bool:
+    page = ctypes.c_void_p(address - address % mmap.PAGESIZE)
+    return not _libc.mincore(page, ctypes.c_size_t(1), ctypes.create_string_buffer(1))
+
+
+def handle_of(stream: object) -> int:
+    """Return the handle of another library's stream."""
+    value = stream
+    if (protocol := getattr(stream, "__cuda_stream__", None)) is not None:
+        answer = protocol() if callable(protocol) else protocol
+        if not (isinstance(answer, tuple) and len(answer) == 2 and answer[0] == 0):
+            raise InputError(f"__cuda_stream__ gave {answer!r}, not (0, handle)")
+        value = answer[1]
+    elif hasattr(stream, "cuda_stream"):  # torch
+        value = stream.cuda_stream
+    elif hasattr(stream, "ptr") and not hasattr(stream, "dtype"):  # CuPy and Polygraphy
+        value = stream.ptr
+    elif type(stream).__name__ in ("cudaStream_t", "CUstream"):  # cuda.bindings
+        value = int(stream)  # type: ignore[call-overload]
+    handle = checked_handle(value)
+    if handle == PER_THREAD_STREAM:
+        raise InputError("the per-thread default stream cannot be borrowed: each thread's differs")
+    return handle

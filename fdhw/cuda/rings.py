@@ -1,0 +1,90 @@
+"""A ring of pinned chunks, through which pageable memory is copied while the DMA runs."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+from functools import cache, partial
+from typing import NamedTuple
+
+from fdhw import libraries
+from fdhw.cuda.pinned import Pages, PinnedPool
+from fdhw.cuda.queues import new_event
+from fdhw.cuda.runtime import CData, Gpu
+from fdhw.errors import OutOfMemoryError
+from fdhw.libraries import Library
+
+_CALLS = ("cudaMemcpyAsync", "cudaEventRecord", "cudaEventSynchronize")  # as in fdhw_ring
+
+
+class _Slot(NamedTuple):
+    pages: Pages
+    event: CData  # after its last DMA
+
+
+class Ring:
+    """The loop itself is in ``drivers/copier_shim.c``. Hold ``lock`` to grow or use it."""
+
+    def __init__(self, gpu: Gpu, pool: PinnedPool, most_threads: int) -> None:
+        self.lock = threading.Lock()
+        self.slots: list[_Slot] = []
+        self._gpu, self._pool, self._most_threads = gpu, pool, most_threads
+        self._native: CData = None
+
+    def grow(self, count: int, size: int) -> None:
+        """Have at least ``count`` chunks."""
+        if self._native is None:
+            self._start()
+        while len(self.slots) < count:
+            pages = self._pool.pin(size)
+            try:
+                slot = _Slot(pages, new_event(self._gpu))
+            except BaseException:
+                self._pool.unpin([pages])
+                raise
+            event = self._gpu.runtime.address(slot.event)
+            self._native.slots[len(self.slots)] = pages.ptr, event
+            self.slots.append(slot)
+
+    def move(self, uploads: bool, stream: int, ptr: int, host: CData, nbytes: int) -> None:
+        """Copy. An upload's DMA may go on after this returns."""
+        runtime, native, lib = self._gpu.runtime, self._native, _copier().lib
+        native.count = len(self.slots)
+        # There are two pieces at least, so that the DMA overlaps the memcpy.
+        step = min(min(slot.pages.size for slot in self.slots), -(-nbytes // 8192) * 4096)
+        function = lib.fdhw_ring_upload if uploads else lib.fdhw_ring_download
+        host = runtime.address(host)
+        if status := runtime.relaxed(function, native, stream, ptr, host, nbytes, step):
+            raise runtime.error(_CALLS[native.failed], status)
+
+    def shrink(self) -> None:
+        """Free the chunks and stop the threads."""
+        with self.lock:
+            slots, native, self.slots, self._native = self.slots, self._native, [], None
+        if native is not None:
+            _copier().lib.fdhw_copier_destroy(native.copier)
+        call = self._gpu.runtime.call
+        if slots:
+            self._gpu.release(
+                *(partial(call, "cudaEventSynchronize", slot.event) for slot in slots),
+                *(partial(call, "cudaEventDestroy", slot.event) for slot in slots),
+                partial(self._pool.unpin, [slot.pages for slot in slots]),
+            )
+
+    def _start(self) -> None:
+        copier, cores = _copier(), len(os.sched_getaffinity(0))
+        native = copier.ffi.new("fdhw_ring *")
+        cudart = ctypes.CDLL(str(self._gpu.runtime.library.path), os.RTLD_NOLOAD)
+        native.calls = [ctypes.cast(cudart[name], ctypes.c_void_p).value for name in _CALLS]
+        threads = min(self._most_threads, cores - cores // 4)
+        native.copier = copier.lib.fdhw_copier_create(max(threads - 1, 0))
+        if not native.copier:
+            raise OutOfMemoryError("calloc")
+        self._native = native
+
+
+@cache
+def _copier() -> Library:
+    path = libraries.NATIVE_DIR / "libfdhw_copier_shim.so"
+    return libraries.open_library(libraries.declarations("copier"), path)

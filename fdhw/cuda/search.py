@@ -1,0 +1,42 @@
+"""Where a machine may have libcudart."""
+
+from __future__ import annotations
+
+import glob
+import os
+import sys
+from collections.abc import Iterator
+
+from fdhw.errors import UnavailableError
+from fdhw.interrupts import pass_on
+
+_TOOLKITS = ("/usr/local/cuda*", "/usr")  # NVIDIA's installers and JetPack; Debian
+
+
+def libcudarts() -> Iterator[str]:
+    """Give the one that the process has loaded or that pathfinder prefers, then each of CUDA 12.
+
+    Pathfinder takes CUDA 13's wheel whatever the driver, and one of CUDA 12 cannot run it.
+    """
+    try:
+        from cuda.pathfinder import load_nvidia_dynamic_lib
+
+        preferred = [load_nvidia_dynamic_lib("cudart").abs_path]
+    except (ImportError, RuntimeError, OSError) as error:
+        pass_on(error)
+        preferred, reason = [], str(error)
+    yield from map(os.path.realpath, preferred)
+    named = filter(None, map(os.environ.get, ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX")))
+    folders = [
+        *(f"{glob.escape(folder)}/nvidia/cuda_runtime/lib" for folder in sys.path),
+        *map(glob.escape, filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":"))),
+        *(
+            f"{root}/{folder}"
+            for root in (*map(glob.escape, named), *_TOOLKITS)
+            for folder in ("lib64", "lib", f"lib/{os.uname().machine}-linux-gnu")
+        ),
+    ]
+    found = [path for each in folders for path in sorted(glob.glob(f"{each}/libcudart.so.12"))]
+    if not (preferred or found):
+        raise UnavailableError(reason)
+    yield from map(os.path.realpath, found)

@@ -1,0 +1,82 @@
+"""Get a model's host inputs to the GPU while the run before them is still going."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fdhw.cuda.arrays import CudaArray
+from fdhw.cuda.streams import Event, Stream
+from fdhw.errors import InputError
+from fdhw.host import HostArray
+from fdhw.info import TensorInfo
+from fdhw.shapes import ShapeLike, as_shape, fits
+
+if TYPE_CHECKING:
+    from fdhw.cuda.device import Device
+
+OVERLAPPED_FROM = 64 * 2**10  # a smaller copy is over sooner than the calls that would move it
+
+
+class Uploader:
+    """Uploads on a stream of its own, to a landing buffer for each input.
+
+    The model's stream copies from there, which takes a hundredth of the time. So the model's own
+    buffers stay where they are, as a graph needs, and are not written while it runs.
+    """
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self._side: Stream | None = None
+        self._landings: dict[int, tuple[CudaArray, Event]] = {}  # and when it was last emptied
+
+    def enqueue(self, place: int, ptr: int, source: HostArray) -> None:
+        """Do as ``Stream.enqueue_upload`` for the model's input at ``place``."""
+        stream, nbytes = self._stream, source.nbytes
+        if nbytes < OVERLAPPED_FROM:
+            stream.enqueue_upload(ptr, source)
+            return
+        side = self._side = self._side or Stream(stream.device)
+        landing, emptied = self._landings.pop(place, (None, None))  # a failure loses both
+        if landing is None or emptied is None or landing.nbytes < nbytes:
+            landing, emptied = side.empty(nbytes, np.uint8), Event(stream.device)
+        else:  # its marks would put this after the whole of the last run
+            side.wait(emptied)
+        try:
+            side.enqueue_upload(landing.ptr, source)
+        finally:
+            side.after((), (landing,))
+        try:
+            stream.before((landing,), ())
+            stream.enqueue_copy(ptr, landing.ptr, nbytes)
+        finally:
+            stream.after((landing,), ())
+        emptied.record(stream)
+        self._landings[place] = landing, emptied
+
+    def close(self) -> None:
+        """Free the stream and the buffers."""
+        self._landings.clear()
+        if self._side is not None:
+            self._side.close()
+
+
+def pinned_inputs(
+    device: Device, inputs: Sequence[TensorInfo], shapes: Mapping[str, ShapeLike] | None
+) -> dict[str, HostArray]:
+    """Return a pinned array for each input. ``shapes`` gives those that vary."""
+    if not isinstance(shapes, Mapping | None):
+        raise InputError(f"shapes must map input names to shapes, not {shapes!r}")
+    given, arrays = dict(shapes or {}), {}
+    for name in given.keys() - {info.name for info in inputs}:
+        raise InputError(f"there is no input {name!r}")
+    for info in inputs:
+        shape = as_shape(given[info.name]) if info.name in given else info.shape
+        if shape is None or -1 in shape or info.dtype is None:
+            raise InputError(f"input {info.name!r} has shape {shape}: give the one that you need")
+        if not fits(shape, info.shape):
+            raise InputError(f"input {info.name!r} takes shape {info.shape}, not {shape}")
+        arrays[info.name] = device.pinned(shape, info.dtype)
+    return arrays
