@@ -154,8 +154,9 @@ def test_fdhw_uses_the_processs_stub_and_blocks_keep_their_own():
 
 def test_a_python_kernels_exception_is_reported_and_its_interrupt_is_raised():
     code = """
-        import time, pytest
+        import signal, time, pytest
         from fdhw import testing
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         gpu = testing.process.stub()
 
         def run(error):
