@@ -16,7 +16,11 @@
  * One lock guards all stubs. STUB_CALL holds it to the end of the scope, and everything that takes
  * a call needs it, so one exported function must not call another.
  *
- * Blocks that overlap get separate copies of the library, so a stub keeps its state in statics. */
+ * Blocks that overlap get separate copies of the library, so a stub keeps its state in statics.
+ *
+ * Each stub has its own soname and is linked with -Bsymbolic: under the vendor's soname, a stub and
+ * the real library would silently call each other. What fdhw-stub preloads under those names is
+ * empty, and depends on a stub. */
 #ifndef FDHW_STUB_CORE_H
 #define FDHW_STUB_CORE_H
 

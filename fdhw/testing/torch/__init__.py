@@ -1,7 +1,8 @@
 """Real torch on the CUDA stub.
 
 torch's own allocator, streams, events, graphs, copies and autograd run unchanged. Its CUDA kernels
-are replaced by its CPU kernels, which the stub defers like any other work.
+are replaced by its CPU kernels, which the stub defers like any other work. A deferred kernel keeps
+addresses and never tensors, so that the allocator reuses memory as early as it would on a GPU.
 """
 
 from __future__ import annotations
