@@ -1,13 +1,24 @@
-"""Time several contenders side by side, and judge ratios against targets."""
+"""Time several contenders side by side, and judge ratios against targets.
+
+``FDHW_BENCH_JSON`` names a file that gets the figures as they come. ``FDHW_BENCH_REHEARSAL=1`` only
+checks a benchmark's code: its races are as short as they can be, and no target is missed.
+"""
 
 from __future__ import annotations
 
+import json
 import os
 import platform
 import statistics
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
+
+REHEARSAL = os.environ.get("FDHW_BENCH_REHEARSAL") == "1"
+
+_races: list[dict[str, Any]] = []
+_notes: list[str] = []
 
 
 def race(
@@ -18,6 +29,8 @@ def race(
     They take turns, in rotating order, so that drift in the machine's speed reaches all alike.
     The first round is a warm-up.
     """
+    if REHEARSAL:
+        calls = rounds = 1
     names = list(contenders)
     samples: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(rounds + 1):
@@ -36,6 +49,15 @@ def show(title: str, seconds: Mapping[str, float]) -> None:
     print(f"\n{title}")
     for name, time_taken in seconds.items():
         print(f"  {name:<46}{time_taken * 1e6:>12,.2f} us")
+    _races.append({"title": title, "seconds": dict(seconds), "targets": []})
+    _save()
+
+
+def note(text: str) -> None:
+    """Print something that a reader of the figures must know, such as a peer that is missing."""
+    print(f"Note: {text}")
+    _notes.append(text)
+    _save()
 
 
 def judge(
@@ -45,7 +67,12 @@ def judge(
     met = (at_most is None or value <= at_most) and (at_least is None or value >= at_least)
     target = f"at least {at_least:g}" if at_most is None else f"at most {at_most:g}"
     print(f"  {what}: {value:.2f} (target {target}): {'met' if met else 'MISSED'}")
-    return met
+    if _races:
+        _races[-1]["targets"].append(
+            {"what": what, "value": float(value), "target": target, "met": bool(met)}
+        )
+        _save()
+    return met or REHEARSAL
 
 
 def machine() -> str:
@@ -54,3 +81,9 @@ def machine() -> str:
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
     cpu = names[0] if names else platform.machine()
     return f"{cpu}, {len(os.sched_getaffinity(0))} cores, Python {platform.python_version()}"
+
+
+def _save() -> None:
+    if path := os.environ.get("FDHW_BENCH_JSON"):
+        report = {"machine": machine(), "rehearsal": REHEARSAL, "notes": _notes, "races": _races}
+        Path(path).write_text(json.dumps(report, indent=1))
