@@ -316,15 +316,7 @@ class Device(core.Device):
 
     def _send(self, queue: Queue, memory: CudaMemory | Block, ptr: int, source: HostArray) -> None:
         with self.gpu.current():
-            queue.before((), (memory,))
-            try:
-                pending = self._transfers.upload(queue, ptr, source, False)
-            finally:
-                queue.after((), (memory,))
-            if pending and queue.graph is not None:
-                queue.keep(source)
-            elif pending:
-                queue.synchronize()
+            queue.run((), (memory,), self._transfers.upload_now, ptr, source)
 
     def on_read(self, source: Any, target: HostArray) -> None:
         if type(source) is PinnedArray:
@@ -336,18 +328,18 @@ class Device(core.Device):
             queue.before((memory,), ())
             try:
                 self._transfers.download(queue, target, memory.ptr + source.offset)
-            finally:
                 queue.synchronize()
+            except BaseException:
+                queue.settle()
+                raise
 
     def on_copy(self, target: Any, source: Any) -> None:
         check_writable(target, "the array")
-        queue = self._current_queue()
+        queue, copy = self._current_queue(), self._transfers.copy
         with self.gpu.current():
-            queue.before((source.memory,), (target.memory,))
-            try:
-                self._transfers.copy(queue, target.ptr, source.ptr, target.nbytes)
-            finally:
-                queue.after((source.memory,), (target.memory,))
+            queue.run(
+                (source.memory,), (target.memory,), copy, target.ptr, source.ptr, target.nbytes
+            )
 
     def on_fill(self, target: Any, pattern: bytes) -> None:
         if type(target) is PinnedArray:
@@ -356,11 +348,7 @@ class Device(core.Device):
         check_writable(target, "the array")
         memory, queue = target.memory, self._current_queue()
         with self.gpu.current():
-            queue.before((), (memory,))
-            try:
-                self._transfers.fill(queue, target.ptr, target.nbytes, pattern)
-            finally:
-                queue.after((), (memory,))
+            queue.run((), (memory,), self._transfers.fill, target.ptr, target.nbytes, pattern)
 
     def on_release(self) -> None:
         self.gpu.devices.pop(id(self), None)

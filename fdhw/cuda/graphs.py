@@ -56,16 +56,16 @@ class Graph(Resource):
         reads, writes = self._reads, self._writes
         if reads or writes:
             queue.before(reads, writes)
-        is_over = False
         try:
             if status := queue.runtime.lib.cudaGraphLaunch(self._native, queue.native):
                 raise queue.runtime.error("cudaGraphLaunch", status)
             if wait:
                 queue.synchronize()
-                is_over = True
-        finally:
-            if not is_over:
+            else:
                 queue.after((self, *reads), writes)
+        except BaseException:
+            queue.settle()
+            raise
 
     def _touch(self, reads: Iterable[Used], writes: Iterable[Used]) -> None:
         for touched, more in ((self._reads, reads), (self._writes, writes)):

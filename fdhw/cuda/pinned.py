@@ -34,6 +34,9 @@ _MOST_IDLE_BYTES = min(2**30, _HOST_BYTES // 8)
 _KERNEL = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
 _PINNABLE = mmap.MAP_PRIVATE if _KERNEL >= (5, 9) else mmap.MAP_SHARED
 
+# An interruption may lose pages, but must not unmap them: CUDA would take the next for pinned.
+_still_pinned: dict[Pages, None] = {}
+
 
 class Pages:
     """Whole pages, which last as long as ``buffer`` does."""
@@ -134,10 +137,10 @@ class PinnedPool(_Pool):
     def _register(self, pages: Pages) -> Pages:
         runtime = self._gpu.runtime
         pointer = runtime.ffi.cast("void *", pages.ptr)
-        self._registered[pages] = None  # first, so that an interruption cannot unmap pinned pages
+        self._registered[pages] = _still_pinned[pages] = None
         portable = runtime.lib.cudaHostRegisterPortable
         if status := runtime.lib.cudaHostRegister(pointer, pages.size, portable):
-            del self._registered[pages]
+            del self._registered[pages], _still_pinned[pages]
             raise runtime.error("cudaHostRegister", status)
         return pages
 
@@ -172,4 +175,7 @@ class PinnedPool(_Pool):
     def _unregister(self, pages: Pages) -> None:
         if self._registered.pop(pages, False) is None:
             runtime = self._gpu.runtime
-            runtime.call("cudaHostUnregister", runtime.ffi.cast("void *", pages.ptr))
+            status = runtime.lib.cudaHostUnregister(runtime.ffi.cast("void *", pages.ptr))
+            del _still_pinned[pages]
+            if status:
+                raise runtime.error("cudaHostUnregister", status)

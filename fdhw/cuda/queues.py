@@ -11,7 +11,7 @@ import math
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
@@ -19,6 +19,7 @@ from fdhw.cuda.runtime import (
     LEGACY_STREAM,
     CData,
     Gpu,
+    Result,
     next_ticket,
     refuse_in_capture,
     this_thread,
@@ -192,8 +193,29 @@ class Queue:
             try:
                 self._precede_peers(shared)
             except BaseException:
-                unattended(self.drain)
+                self.settle()
                 raise
+
+    def run(
+        self,
+        reads: Sequence[Used],
+        writes: Sequence[Used],
+        enqueue: Callable[..., Result],
+        *arguments: object,
+    ) -> Result:
+        """Call ``enqueue(self, *arguments)`` between ``before`` and ``after``."""
+        self.before(reads, writes)
+        try:
+            result = enqueue(self, *arguments)
+            self.after(reads, writes)
+        except BaseException:
+            self.settle()
+            raise
+        return result
+
+    def settle(self) -> None:
+        """Wait after a failure or an interruption, which may have left work with no mark."""
+        unattended(partial(self.gpu.release, self.drain))
 
     def _peers(self, shared: list[Sharing]) -> dict[int, object]:
         streams: dict[int, object] = {}

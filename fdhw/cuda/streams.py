@@ -164,6 +164,9 @@ class Stream(Resource):
                     yield
                 finally:
                     self.after(reads, writes)
+        except BaseException:
+            self.queue.settle()
+            raise
         finally:
             del held
 
@@ -201,10 +204,12 @@ class Stream(Resource):
         With ``waits_later``, the caller instead leaves it alone until it has waited for the
         stream, on failure too. That is faster. During a capture it must be pinned.
         """
-        queue = self.queue
-        pending = source.size and self._transfers.upload(queue, ptr, source, waits_later)
-        if pending and not waits_later and queue.graph is None:
-            queue.synchronize()
+        if not source.size:
+            return
+        if waits_later:
+            self._transfers.upload(self.queue, ptr, source, True)
+        else:
+            self._transfers.upload_now(self.queue, ptr, source)
 
     def enqueue_download(self, target: HostArray, ptr: int) -> None:
         """Enqueue a copy into a contiguous array. Use or drop it only after a synchronize."""

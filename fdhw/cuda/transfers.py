@@ -56,6 +56,14 @@ class Transfers:
             raise self._runtime.error("cudaMemcpyAsync", status)
         return pinned
 
+    def upload_now(self, queue: Queue, ptr: int, source: HostArray) -> None:
+        """Enqueue a copy to the device, and be done with ``source`` unless a graph reads it."""
+        if self.upload(queue, ptr, source, False):
+            if queue.graph is None:
+                queue.synchronize()
+            else:
+                queue.keep(source)
+
     def download(self, queue: Queue, target: HostArray, ptr: int) -> None:
         """Enqueue a copy to the host. ``target`` is complete once the queue has been waited for."""
         nbytes, host = target.nbytes, self._host_pointer(target)

@@ -46,13 +46,14 @@ class Uploader:
             side.wait(emptied)
         try:
             side.enqueue_upload(landing.ptr, source)
-        finally:
             side.after((), (landing,))
-        try:
             stream.before((landing,), ())
             stream.enqueue_copy(ptr, landing.ptr, nbytes)
-        finally:
             stream.after((landing,), ())
+        except BaseException:
+            side.queue.settle()
+            stream.queue.settle()
+            raise
         emptied.record(stream)
         self._landings[place] = landing, emptied
 

@@ -204,7 +204,8 @@ class TensorRTBackend(Backend):
         self._builder = None
         del self._family[-1:]
         stream = self._stream
-        steps = [stream.queue.drain, stream.close, stream.drop]
+        let_go = functools.partial(setattr, self, "_stream_hold", None)
+        steps = [stream.queue.drain, let_go, stream.close]
         if executor is not None:
             steps.insert(1, executor.close)
         self._stream.device.gpu.release(*steps)
@@ -226,6 +227,7 @@ class TensorRTBackend(Backend):
 
     def _open(self, built: Built, stream: Stream, metadata: Mapping[str, object]) -> None:
         self._built, self._stream = built, stream
+        self._stream_hold = stream.held()  # a caller must not free it under a graph
         self._executor = None if built.engine is None else self._new_executor(built)
         signature = built.signature
         self._names = [info.name for info in signature.inputs]
@@ -237,7 +239,6 @@ class TensorRTBackend(Backend):
             cast=self._options.cast,
         )
         self._family += (None,)
-        stream.hold()  # callers can reach it, and must not free it under a graph
 
     def _new_executor(self, built: Built) -> Executor:
         if built.engine is None:

@@ -17,6 +17,7 @@ from fdhw import files
 from fdhw.backends.tensorrt import profiles
 from fdhw.backends.tensorrt.library import logger
 from fdhw.backends.tensorrt.profiles import EngineSignature, Profile
+from fdhw.interrupts import pass_on
 
 _MAGIC = b"fdhwtrt1"  # ends in the format's version
 _BODY = len(_MAGIC) + hashlib.sha256().digest_size
@@ -47,6 +48,7 @@ class Slot:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(FileLock(self.path.with_suffix(".lock")))
             except (OSError, NotImplementedError) as error:  # writes are atomic even so
+                pass_on(error)
                 logger.debug("cannot lock %s: %s", self.path, error)
             yield
 
@@ -57,6 +59,7 @@ class Slot:
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (OSError, ValueError) as error:
+            pass_on(error)
             logger.warning("the cached engine %s will be rebuilt: %s", self.path, error)
             return None
 
@@ -71,6 +74,7 @@ class Slot:
                 stream.write(_MAGIC + digest.digest() + header)
                 stream.write(entry.plan)
         except OSError as error:
+            pass_on(error)
             logger.warning("the engine could not be cached: %s", error)
 
 

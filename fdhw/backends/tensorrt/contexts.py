@@ -67,13 +67,13 @@ class ShapeContext:
         self._forget()
         library.take_errors()
         if context.active_optimization_profile != profile:
+            self._bound.clear()
             try:
                 switched = context.set_optimization_profile_async(profile, stream.handle)
             except RuntimeError:
                 switched = False
             if not switched:
                 raise library.call_failed("set_optimization_profile_async")
-            self._bound.clear()
         inputs = []
         for info in self._signature.inputs:
             name, sizes = info.name, request[info.name]
@@ -173,15 +173,17 @@ class ShapeContext:
         return outputs
 
     def _set_allocated(self, name: str, wanted: bool) -> None:
-        if wanted == (name in self._allocated):
+        if not wanted and name not in self._allocated:
             return
+        self._allocated.add(name)
         if self._allocator is None:
             self._allocator = _new_allocator(self._engine, self._stream)
         required(
             self.native.set_output_allocator(name, self._allocator if wanted else None),
             "set_output_allocator",
         )
-        self._allocated ^= {name}
+        if not wanted:
+            self._allocated.remove(name)
 
     def _bind(self, addresses: Sequence[int]) -> None:
         # The graph is freed later: doing it now would make ``enqueue`` wait.
@@ -193,6 +195,7 @@ class ShapeContext:
 
     def _set_address(self, name: str, address: int) -> None:
         if self._bound.get(name) != address:
+            self._bound[name] = -1  # unknown, should the call be interrupted
             required(self.native.set_tensor_address(name, address), "set_tensor_address")
             self._bound[name] = address
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, TypeGuard
@@ -18,7 +19,6 @@ from fdhw.backends.tensorrt.profiles import EngineSignature, Request
 from fdhw.backends.tensorrt.staging import ALIGNMENT, Staging, StagingLayout
 from fdhw.cuda import DeviceArray as CudaArray
 from fdhw.cuda import Stream
-from fdhw.cuda.runtime import unattended
 from fdhw.cuda.uploads import Uploader
 from fdhw.errors import OutOfMemoryError
 from fdhw.host import HostArray
@@ -52,13 +52,14 @@ class Executor:
             self._scratch.close()
             raise
         self._spare = [self.context]
-        self._contexts: dict[tuple[Shape, ...], ShapeContext] = {}  # least recently used first
+        self._contexts = OrderedDict[tuple[Shape, ...], ShapeContext]()  # least recently used first
 
     def resume(self, key: tuple[Shape, ...]) -> bool:
         """Switch to the context for a request's values, if there is one."""
-        context = self._contexts.pop(key, None)
+        context = self._contexts.get(key)
         if context is not None:
-            self.context = self._contexts[key] = context
+            self.context = context
+            self._contexts.move_to_end(key)
         return context is not None
 
     def start(self, request: Request, profile: int) -> None:
@@ -68,9 +69,12 @@ class Executor:
                 with suppress(OutOfMemoryError):  # another context is only for speed
                     self._spare.append(self._new_context())
             if not self._spare:
-                self._spare.append(self._contexts.pop(next(iter(self._contexts))))
+                oldest = next(iter(self._contexts))
+                self._spare += (self._contexts[oldest],)  # no call, so nothing comes in between
+                del self._contexts[oldest]
             self._spare[-1].configure(request, profile)
-        self.context = self._contexts[tuple(request.values())] = self._spare.pop()
+        self.context = self._contexts[tuple(request.values())] = self._spare[-1]
+        del self._spare[-1]
 
     def infer(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
         """Run and wait, as ``Backend.on_infer`` does."""
@@ -87,7 +91,7 @@ class Executor:
             with self._gpu.current():
                 return (self._infer_staged if staged else self._infer_in_place)(inputs, out)
         except BaseException:
-            unattended(self._stream.synchronize)  # copies may be pending on the caller's arrays
+            self._stream.queue.settle()  # copies may be pending on the caller's arrays
             raise
 
     def enqueue(
@@ -96,9 +100,7 @@ class Executor:
         """Start a run, as ``Backend.on_enqueue`` does."""
         with self._gpu.current():
             if has_clones:
-                inputs = [
-                    self._own_copy(*pair) for pair in zip(self.context.inputs, inputs, strict=True)
-                ]
+                inputs = list(map(self._own_copy, self.context.inputs, inputs))
             return self._launch_in_place(inputs, out, waits_later=False)
 
     def expect_pinned_inputs(self) -> None:
@@ -236,9 +238,12 @@ class Executor:
                 results[info.name] = target
                 addresses.append(target.ptr if target.nbytes else spare_address)
             context.launch(addresses, None, False)
-        finally:
             allocated = context.take_allocated()
             stream.after(reads, [*writes, self._scratch], waits_later=waits_later)
+        except BaseException:
+            stream.queue.settle()
+            context.take_allocated()
+            raise
         if not context.regular:
             results |= allocated
             self._collect_host_outputs(results)

@@ -18,6 +18,7 @@ from typing import Any, SupportsInt
 
 from fdhw import libraries
 from fdhw.errors import DriverError, Error, ModelError, OutOfMemoryError, UnavailableError
+from fdhw.interrupts import pass_on
 
 logger = logging.getLogger("fdhw.tensorrt")
 
@@ -68,6 +69,7 @@ class Flavor:
             try:
                 library = ctypes.CDLL(path)
             except OSError as error:
+                pass_on(error)
                 raise UnavailableError(
                     f"the plugin library {path} does not load: {error}"
                 ) from None
@@ -177,6 +179,7 @@ def _import() -> TrtObject:
         try:
             module = importlib.import_module(name)
         except (ImportError, OSError) as error:
+            pass_on(error)
             if isinstance(error, ModuleNotFoundError) and error.name == name:
                 continue
             raise UnavailableError(f"{name} is installed, but does not import: {error}") from error

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from fdhw import files, parsing
 from fdhw.backends.tensorrt import profiles
 from fdhw.errors import InputError, UnavailableError
+from fdhw.interrupts import pass_on
 from fdhw.options import Options, flag, integer, option
 from fdhw.ranges import ShapeRange
 from fdhw.shapes import MAX_BYTES
@@ -47,6 +48,7 @@ def _cache_folder(name: str, given: object) -> Path | bool:
         folder = Path(given).expanduser().absolute()
         folder.mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError) as error:
+        pass_on(error)
         raise InputError(f"{name} must be True, False or a folder: {error}") from None
     return folder
 
