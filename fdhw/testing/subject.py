@@ -25,10 +25,11 @@ class Subject:
 
     ``open(**options)`` loads it afresh. ``samples`` holds two or more ``(inputs, outputs)`` pairs
     of dicts, in the model's own dtypes; the first two must differ in their outputs. Results must
-    be within ``rtol`` and ``atol`` of those.
+    be within ``rtol`` and ``atol`` of those. Add a pair of another shape if the model takes one.
 
-    ``clones=False`` says that ``clone()`` is refused. With a ``stub``, its call log is checked
-    too. ``script`` is a program that opens and runs the model and never closes it.
+    ``clones=False`` says that ``clone()`` is refused. With an open ``stub``, its log must show no
+    call for a refused input, and no allocation for unchanged shapes. ``script`` is a program that
+    opens and runs the model and never closes it, and must exit cleanly.
     """
 
     open: Callable[..., Backend]
