@@ -20,7 +20,7 @@ from fdhw.files import atomic_write
 from fdhw.formats import onnx
 
 
-@flags.with_flags("shapes", "fp16", "tf32", "workspace", "plugins")
+@flags.with_flags("shapes", "fp16", "keep_fp32", "tf32", "workspace", "plugins")
 @click.command(cls=Command)
 @click.argument("model", metavar="MODEL.onnx")
 @click.option("-o", "--output", metavar="MODEL.engine", help="Default: beside the model.")

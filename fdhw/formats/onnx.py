@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +27,7 @@ _DTYPES = {
 
 # Field numbers of onnx.proto.
 _IR_VERSION, _GRAPH, _PROPERTIES = 1, 7, 14  # ModelProto
-_GRAPH_NAME, _INITIALIZER, _INPUT, _OUTPUT = 2, 5, 11, 12  # GraphProto
+_GRAPH_NAME, _INITIALIZER, _INPUT, _OUTPUT, _VALUE_INFO = 2, 5, 11, 12, 13  # GraphProto
 _TENSOR_NAME, _EXTERNAL_DATA = 8, 13  # TensorProto
 # For each message that can lead to a tensor, the fields that do and what they hold.
 _WAYS_TO_TENSORS = {
@@ -37,6 +38,9 @@ _WAYS_TO_TENSORS = {
     "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse"},
     "sparse": {1: "tensor", 2: "tensor"},
 }
+
+_DIM_PARAM, _DENOTATION = 2, 3  # TensorShapeProto.Dimension
+_PLACEHOLDERS = ("?", "-1", "None")  # what exporters call an axis that has no name
 
 _FIXED_WIDTHS = {1: 8, 5: 4}  # by wire type
 _MOST_LEADING_FIELDS = 64
@@ -51,6 +55,7 @@ class OnnxFile:
     outputs: tuple[TensorInfo, ...]
     properties: dict[str, str]
     weight_files: tuple[str, ...]
+    axis_names: dict[str, tuple[str, ...]]  # as in NetworkInfo
 
 
 def recognizes(content: memoryview) -> bool:
@@ -70,29 +75,71 @@ def recognizes(content: memoryview) -> bool:
 
 def read(content: memoryview, what: str) -> OnnxFile:
     """Read a model. ``what`` names it in errors."""
-    try:
-        graph = _message(content, _GRAPH)
-        if graph is None:
-            raise ValueError("it has no graph")
+    with _reading(what):
+        graph = _graph(content)
         weights = {_text(tensor, _TENSOR_NAME) for tensor in _messages(graph, _INITIALIZER)}
         inputs = map(_tensor_info, _messages(graph, _INPUT))
+        labels = {
+            _text(value, 1): tuple(map(_axis_name, _axes(value)))
+            for field in (_INPUT, _OUTPUT)
+            for value in _messages(graph, field)
+        }
         return OnnxFile(
             _text(graph, _GRAPH_NAME),
             tuple(info for info in inputs if info.name not in weights),
             tuple(map(_tensor_info, _messages(graph, _OUTPUT))),
             _pairs(content, _PROPERTIES),
             tuple(sorted(set(_weight_files(content, "model")))),
+            {name: each for name, each in labels.items() if any(each) and name not in weights},
         )
+
+
+def without_placeholder_names(content: memoryview, what: str) -> bytes:
+    """Return a copy in which axes called ``?`` have no name, for those who equate like names."""
+    copy = memoryview(bytearray(content))
+    with _reading(what):
+        for field in (_INPUT, _OUTPUT, _VALUE_INFO):
+            for value in _messages(_graph(copy), field):
+                for axis in _axes(value):
+                    if _text(axis, _DIM_PARAM) in _PLACEHOLDERS and axis[0] >> 3 == _DIM_PARAM:
+                        axis[0] = _DENOTATION << 3 | 2  # a remark, which moves no other byte
+    return copy.tobytes()
+
+
+@contextmanager
+def _reading(what: str) -> Iterator[None]:
+    try:
+        yield
     except InputError as error:
         raise ModelError(f"{what} is not supported: {error}") from None
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{what} is a damaged ONNX model: {error}") from None
 
 
-def _tensor_info(value_info: memoryview) -> TensorInfo:
-    name = _text(value_info, 1)
+def _graph(model: memoryview) -> memoryview:
+    graph = _message(model, _GRAPH)
+    if graph is None:
+        raise ValueError("it has no graph")
+    return graph
+
+
+def _tensor_type(value_info: memoryview) -> memoryview | None:
     kind = _message(value_info, 2)
-    tensor = None if kind is None else _message(kind, 1)
+    return None if kind is None else _message(kind, 1)
+
+
+def _axes(value_info: memoryview) -> Iterator[memoryview]:
+    if (tensor := _tensor_type(value_info)) and (shape := _message(tensor, 2)):
+        yield from _messages(shape, 1)
+
+
+def _axis_name(axis: memoryview) -> str:
+    name = _text(axis, _DIM_PARAM)
+    return "" if name in _PLACEHOLDERS else name
+
+
+def _tensor_info(value_info: memoryview) -> TensorInfo:
+    name, tensor = _text(value_info, 1), _tensor_type(value_info)
     if tensor is None:
         return TensorInfo(name)
     shape = _message(tensor, 2)

@@ -40,17 +40,15 @@ def doubler(**options):
 
 @pytest.mark.parametrize("fp16", [False, True])
 @pytest.mark.parametrize("flavor", ["10", "11", "rtx"])
-def test_digits_gives_354_of_360(flavor, fp16, caplog):
+def test_digits_gives_354_of_360(flavor, fp16):
     digits = digits_test_set()
-    caplog.set_level(logging.INFO, "fdhw.tensorrt")
     with testing.stub_tensorrt(flavor=flavor), fdhw.load(DIGITS_ONNX, fp16=fp16) as model:
         assert isinstance(model, fdhw.TensorRTBackend)
         assert model.inputs == (TensorInfo("image", (-1, 1, 8, 8), "float32"),)
         assert model.outputs == (TensorInfo("probs", (-1, 10), "float32"),)
         probs = model.infer(digits["image"])["probs"]
     assert (probs.argmax(1) == digits["label"]).sum() == 354
-    by_flag, by_conversion = "FP16" in caplog.text, abs(probs - digits["probs"]).max() > 1e-5
-    assert (by_flag, by_conversion) == (fp16 and flavor == "10", fp16 and flavor != "10")
+    assert (abs(probs - digits["probs"]).max() > 1e-5) == fp16
 
 
 def test_tf32_and_workspace_reach_the_builder(trt, caplog):
@@ -58,7 +56,7 @@ def test_tf32_and_workspace_reach_the_builder(trt, caplog):
     fdhw.load(STATIC).close()
     fdhw.load(STATIC, tf32=False, workspace=4096).close()
     assert [message for message in caplog.messages if "built with" in message] == [
-        "Engine built with ['TF32'] and {'WORKSPACE': 1073741824}",
+        "Engine built with ['TF32'] and {}",
         "Engine built with [] and {'WORKSPACE': 4096}",
     ]
 

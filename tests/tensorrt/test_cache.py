@@ -112,7 +112,8 @@ def test_the_cache_can_be_off_or_elsewhere(trt, tmp_path, engine_cache):
     assert [builds_of(trt, cache=False) for _ in range(2)] == [1, 1]
     assert [builds_of(trt, cache=tmp_path / "mine") for _ in range(2)] == [1, 0]
     assert not engine_cache.exists()
-    assert [path.suffix for path in sorted((tmp_path / "mine").iterdir())] == [".engine", ".lock"]
+    suffixes = sorted(path.suffix for path in (tmp_path / "mine").iterdir())
+    assert suffixes == [".engine", ".lock", ".timings"]
 
 
 def test_a_cache_that_cannot_be_written_does_not_stop_the_model(trt, engine_cache, caplog):

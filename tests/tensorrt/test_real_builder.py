@@ -112,7 +112,8 @@ def test_every_profile_that_growth_makes_builds(source, requests):
     profile = {}
     for request in requests:
         with parsed(source) as network:
-            profile = profiles.grown(network.signature, profile, request, headroom=True)
+            profile = profile or profiles.initial(network.signature, {}, request)
+            profile = profiles.grown(profile, request, headroom=True)
             assert profiles.misfit(profile, request) is None
             assert network.build(profile).startswith(b"vtrt")
 
@@ -250,7 +251,7 @@ def test_fp16_does_not_round_the_arithmetic_of_shapes(steps):
     with converted(OnnxSource(fdhw.Source(source))) as (data, _):
         nodes = onnx.load_from_string(data).graph.node
     # The data is cast on its way in and out, and never back to float32 just for its shape.
-    assert len({node.input[0] for node in nodes if node.op_type in ("Shape", "Resize")}) == 1
+    assert all(node.input == ["x"] for node in nodes if node.op_type == "Shape")
 
 
 def test_a_plan_that_does_not_load_here_gives_tensorrts_reason():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, NamedTuple
@@ -13,6 +14,7 @@ from fdhw.backends.arguments import Array
 from fdhw.backends.base import Backend
 from fdhw.backends.tensorrt import library, profiles
 from fdhw.backends.tensorrt.build import Built, EngineBuilder
+from fdhw.backends.tensorrt.cache import Blob
 from fdhw.backends.tensorrt.engine import Engine
 from fdhw.backends.tensorrt.execution import Executor
 from fdhw.backends.tensorrt.library import TrtObject, logger
@@ -58,6 +60,7 @@ class TensorRTBackend(Backend):
     _stream: Stream
     _built: Built
     _executor: Executor | None
+    _looks_for_overflow = _has_overflowed = False
 
     @takes(TensorRTOptions)
     def __init__(self, source: object, options: TensorRTOptions) -> None:
@@ -75,7 +78,7 @@ class TensorRTBackend(Backend):
                     self._builder = EngineBuilder(flavor, model, options)
                     built, metadata = self._builder.load(gpu), model.file.properties
                 else:
-                    engine = Engine(flavor, model.plan, str(source), options.allow_host_code)
+                    engine = self._prebuilt(model.plan, str(source), gpu)
                     engine.check_supported()
                     built = Built(engine.signature, engine.profiles, engine)
                     metadata = model.metadata
@@ -144,7 +147,7 @@ class TensorRTBackend(Backend):
         content = source.content()
         if not engine_format.recognizes(content):
             model = onnx_format.read(content, str(source))
-            network = NetworkInfo(model.inputs, model.outputs)
+            network = NetworkInfo(model.inputs, model.outputs, axis_names=model.axis_names)
             return ModelInfo("onnx", {model.name or "main": network}, metadata=model.properties)
         file = engine_format.read(content, str(source))
         with Device(0) as device, device.setting_up():
@@ -173,7 +176,10 @@ class TensorRTBackend(Backend):
         executor = self._executor
         if executor is None or self._built.signature.shape_tensors:
             executor = self._select_by_values(inputs)
-        return executor.infer(inputs, out)
+        results = executor.infer(inputs, out)
+        if self._looks_for_overflow:
+            self._warn_of_overflow(results)
+        return results
 
     def on_enqueue(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
         executor = self._executor
@@ -207,7 +213,7 @@ class TensorRTBackend(Backend):
         let_go = functools.partial(setattr, self, "_stream_hold", None)
         steps = [stream.queue.drain, let_go, stream.close]
         if executor is not None:
-            steps.insert(1, executor.close)
+            steps[1:1] = executor.engine.save_kernels, executor.close
         self._stream.device.gpu.release(*steps)
 
     def on_benchmark(self, inputs: Sequence[Array], timer: Timer) -> BenchmarkResult:
@@ -259,8 +265,33 @@ class TensorRTBackend(Backend):
                 return self._builder.cover(gpu, built.profiles[0], best)
         plan, title = self.serialize(), built.engine.title
         with gpu.setting_up():
-            engine = Engine(self._flavor, plan, title, self._options.allow_host_code)
-        return built._replace(engine=engine)
+            if self._builder is None:
+                return built._replace(engine=self._prebuilt(plan, title, gpu))
+            return built._replace(
+                engine=Engine(self._flavor, plan, title, kernels=built.engine.kernels)
+            )
+
+    def _prebuilt(self, plan: bytes | memoryview, title: str, gpu: Device) -> Engine:
+        options, kernels = self._options, None
+        if self._flavor.is_rtx and options.cache_folder:
+            key = [hashlib.sha256(plan).hexdigest(), str(self._flavor), gpu.name]
+            kernels = Blob(options.cache_folder, key, ".kernels")
+        return Engine(
+            self._flavor, plan, title, allow_host_code=options.allow_host_code, kernels=kernels
+        )
+
+    def _warn_of_overflow(self, results: Sequence[Array]) -> None:
+        """Look at the first results of each new shape: every call's would cost too much."""
+        self._looks_for_overflow = False
+        for info, result in zip(self._built.signature.outputs, results, strict=True):
+            if isinstance(result, np.ndarray) and not np.isfinite(result).all():
+                self._has_overflowed = True
+                logger.warning(
+                    "output %r has a NaN or an infinity; if it has none without fp16=True, "
+                    "name the layers that overflow in keep_fp32=",
+                    info.name,
+                )
+                return
 
     def _select_by_values(self, inputs: Sequence[Array]) -> Executor:
         shape_tensors = self._built.signature.shape_tensors
@@ -281,22 +312,26 @@ class TensorRTBackend(Backend):
         if executor is None or profile is None:
             executor, profile = self._grow(request), 0
         executor.start(request, profile)
+        self._looks_for_overflow = self._options.fp16 and not self._has_overflowed
         return executor
 
     def _grow(self, request: Request) -> Executor:
         """Replace the engine with one that covers ``request``, or raise and change nothing."""
         builder, old, device = self._builder, self._executor, self._stream.device
-        problem = profiles.explain(self._built.signature, self._built.profiles, request)
+        signature, known, engine = self._built
+        if builder is not None and engine is None:
+            known = [builder.first_profile(signature, request)]
+        problem = profiles.explain(signature, known, request)
         if builder is None:
             raise InputError(f"{problem}; a prebuilt engine cannot be rebuilt")
         if not self._options.rebuild and problem:
             raise InputError(f"{problem}; widen shapes=, or load with rebuild=True")
-        if problem:
+        if problem and engine is not None:
             logger.warning("%s, so it is being rebuilt; shapes= avoids this", problem)
         self._stream.synchronize()
         device.empty_cache()  # the builder needs room to time its kernels
         with device.setting_up():
-            built = builder.cover(device, self._built.profiles[0], request)
+            built = builder.cover(device, known[0], request)
             executor = self._new_executor(built)
             self._built, self._executor = built, executor
             if old is not None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -13,7 +13,6 @@ from fdhw.backends.tensorrt.engine import Engine
 from fdhw.backends.tensorrt.library import Flavor, TrtObject, logger, required
 from fdhw.backends.tensorrt.onnx import OnnxSource, file_digest
 from fdhw.backends.tensorrt.options import (
-    DEFAULT_WORKSPACE,
     BuildOptions,
     PluginsOption,
     ShapesOption,
@@ -41,8 +40,9 @@ def build_engine(
     *,
     shapes: ShapesOption | None = None,
     fp16: bool = False,
+    keep_fp32: str | Sequence[str] = (),
     tf32: bool = True,
-    workspace: int = DEFAULT_WORKSPACE,
+    workspace: int | None = None,
     plugins: PluginsOption = (),
     progress: Progress | None = None,
 ) -> bytes:
@@ -52,7 +52,12 @@ def build_engine(
     of each step, with counts for the whole build; an exception from it cancels the build.
     """
     options = BuildOptions(
-        shapes=shapes, fp16=fp16, tf32=tf32, workspace=workspace, plugins=plugins
+        shapes=shapes,
+        fp16=fp16,
+        keep_fp32=keep_fp32,
+        tf32=tf32,
+        workspace=workspace,
+        plugins=plugins,
     )
     source = Source(source)
     if not onnx.recognizes(source.content()):
@@ -64,7 +69,11 @@ def build_engine(
         for name in profiles.unbounded(network.signature, profile):
             declared = next(info.shape for info in network.signature.inputs if info.name == name)
             varies = "values" if name in network.signature.shape_tensors else f"shape {declared}"
-            raise InputError(f"input {name!r} has varying {varies}: give its min, opt and max")
+            labels = ", ".join(map(repr, filter(None, network.signature.axis_names[name])))
+            raise InputError(
+                f"input {name!r} has varying {varies}: give its min, opt and max"
+                + (labels and f", or those of its axes {labels}")
+            )
         return network.build(profile, progress=progress)
 
 
@@ -84,26 +93,33 @@ class EngineBuilder:
 
     def __init__(self, flavor: Flavor, model: OnnxSource, options: TensorRTOptions) -> None:
         self._flavor, self._model, self._options = flavor, model, options
-        self._folder = options.cache if isinstance(options.cache, Path) else None
+        self._given, self._folder = profiles.parse(options.shapes), options.cache_folder
+        self._timings: dict[str, cache.Blob] = {}  # by GPU
+        self._digest = self._folder and model.digest()
         self._key = self._folder and {
-            "model": model.digest(),
+            "model": self._digest,
             "tensorrt": str(flavor),
             "plugins": list(map(file_digest, plugin_paths("plugins", options.plugins))),
-            "options": [options.shapes or {}, options.fp16, options.tf32, options.workspace],
+            "options": [self._given, options.fp16, options.tf32, options.workspace],
+            "keep_fp32": options.keep_fp32,
             # Whoever fixes a range must not be handed one that another run has widened.
             "fixed": bool(options.shapes) and not options.rebuild,
         }
+
+    def first_profile(self, signature: EngineSignature, request: Request) -> Profile:
+        """Return the bounds that were given, with those of ``request`` for the rest."""
+        return profiles.initial(signature, self._given, request)
 
     def load(self, device: Device) -> Built:
         """Return the cached engine, else a new one if every input has bounds."""
         slot = self._slot(device)
         with slot.locked() if slot else nullcontext():
             entry = slot.read() if slot else None
-            if entry and (built := self._revive(entry)):
+            if entry and (built := self._revive(entry, device)):
                 return built
             with parsed(self._flavor, self._model, self._options) as network:
                 signature = network.signature
-                profile = profiles.initial(signature, profiles.parse(self._options.shapes))
+                profile = profiles.initial(signature, self._given)
                 if entry:  # its engine is stale, but its range is still what the inputs need
                     profile = entry.profile
                 if profiles.unbounded(signature, profile):
@@ -117,11 +133,17 @@ class EngineBuilder:
             if slot and (entry := slot.read()):  # a clone or another process may have grown it
                 profile = profiles.union(entry.profile, profile)
                 ready = profile == entry.profile and profiles.misfit(profile, request) is None
-                if ready and (built := self._revive(entry)):
+                if ready and (built := self._revive(entry, device)):
                     return built
             with parsed(self._flavor, self._model, self._options) as network:
-                roomy = profiles.grown(network.signature, profile, request, headroom=True)
-                exact = profiles.grown(network.signature, profile, request, headroom=False)
+                signature = network.signature
+                latest = self.first_profile(signature, request)
+                roomy, exact = (
+                    profiles.retuned(
+                        signature, profiles.grown(profile, request, headroom=headroom), latest
+                    )
+                    for headroom in (True, False)
+                )
                 try:
                     return self._build(network, roomy, device, slot)
                 except (ModelError, OutOfMemoryError) as error:
@@ -137,15 +159,17 @@ class EngineBuilder:
             return None
         return cache.Slot(self._folder, [self._key, device.name, device.compute_capability])
 
-    def _revive(self, entry: cache.Entry) -> Built | None:
+    def _revive(self, entry: cache.Entry, device: Device) -> Built | None:
         try:
-            return self._open(entry)
+            return self._open(entry, device)
         except ModelError as error:
             logger.warning("the cached engine will be rebuilt: %s", error)
             return None
 
-    def _open(self, entry: cache.Entry) -> Built:
-        engine = Engine(self._flavor, entry.plan, f"the engine of {self._model.title}")
+    def _open(self, entry: cache.Entry, device: Device) -> Built:
+        kernels = cache.Blob(self._folder, [self._key, device.name], ".kernels")
+        title = f"the engine of {self._model.title}"
+        engine = Engine(self._flavor, entry.plan, title, kernels=kernels)
         engine.check_supported()
         return Built(entry.signature, [entry.profile], engine)
 
@@ -153,9 +177,11 @@ class EngineBuilder:
         self, network: Network, profile: Profile, device: Device, slot: cache.Slot | None
     ) -> Built:
         logger.info("building an engine for %s", self._model.title)
-        plan = network.build(profile, device.compute_capability)
+        key = [self._digest, str(self._flavor), device.name]  # whatever the shapes and options
+        timings = self._timings.setdefault(device.name, cache.Blob(self._folder, key, ".timings"))
+        plan = network.build(profile, device.compute_capability, timings)
         entry = cache.Entry(network.signature, profile, plan)
-        built = self._open(entry)
+        built = self._open(entry, device)
         if slot:
             slot.write(entry)
         return built
@@ -163,10 +189,10 @@ class EngineBuilder:
 
 @contextmanager
 def parsed(flavor: Flavor, model: OnnxSource, options: BuildOptions) -> Iterator[Network]:
-    """Parse a model, in half precision if the options and the flavour call for that."""
+    """Parse a model, in half precision if the options say so."""
     model.check_unchanged()
-    convert = options.fp16 and not flavor.has_fp16_flag
-    with fp16.converted(model) if convert else nullcontext((model.data, model.path)) as files:
+    as_it_is = nullcontext((model.data, model.path))
+    with fp16.converted(model, options.keep_fp32) if options.fp16 else as_it_is as files:
         yield Network(flavor, model.title, options, *files)
 
 
@@ -178,7 +204,7 @@ class Network:
     ) -> None:
         self._flavor, self._title, self._options = flavor, title, options
         self._builder = flavor.new("Builder")
-        self._network = flavor.create_network(self._builder, options.fp16)
+        self._network = flavor.create_network(self._builder)
         self._parser = flavor.trt.OnnxParser(self._network, flavor.logger)  # owns the weights
         with library.deferring_interrupts():
             accepted = self._parser.parse(data, str(path)) if path else self._parser.parse(data)
@@ -193,18 +219,25 @@ class Network:
         self,
         profile: Profile,
         capability: tuple[int, int] | None = None,
+        timings: cache.Blob | None = None,
+        *,
         progress: Progress | None = None,
     ) -> bytes:
         """Build for ``profile``, which bounds every input, and for a GPU of ``capability``."""
         trt, options = self._flavor.trt, self._options
         config = required(self._builder.create_builder_config(), "create_builder_config")
-        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace)
+        if options.workspace is not None:
+            config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace)
         (config.set_flag if options.tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
-        self._flavor.configure(config, options.fp16, capability)
+        self._flavor.configure(config, capability)
         self._add_profile(config, profile)
+        # RTX times nothing when it builds.
+        timed = None if timings is None or self._flavor.is_rtx else _timing_cache(config, timings)
         with library.deferring_interrupts() as interruptions:
             config.progress_monitor = _new_monitor(trt, progress, interruptions)
             plan = self._builder.build_serialized_network(self._network, config)
+        if timings is not None and timed is not None and (data := timed.serialize()) is not None:
+            timings.write(bytes(data))  # even a failed build has timed some layers
         if plan is None:
             raise library.model_refused("build_serialized_network", f"cannot build {self._title}")
         return bytes(plan)
@@ -226,6 +259,16 @@ class Network:
                 ) from None
         if config.add_optimization_profile(native) < 0:
             raise library.call_failed("add_optimization_profile")
+
+
+def _timing_cache(config: TrtObject, timings: cache.Blob) -> TrtObject:
+    """Give the builder the saved timings, or an empty cache if it refuses them."""
+    for saved in dict.fromkeys((timings.read(), b"")):
+        timed = config.create_timing_cache(saved)
+        if timed is not None and config.set_timing_cache(timed, False):
+            return timed
+        logger.info("the saved timings cannot be used: %s", library.take_errors())
+    return None
 
 
 def _parser_reason(error: TrtObject) -> str:

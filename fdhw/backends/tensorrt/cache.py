@@ -1,7 +1,7 @@
-"""Built engines on disk.
+"""Built engines on disk, and TensorRT's own caches of timings and of kernels.
 
-An entry is the magic, the SHA-256 of the rest, a 4-byte little-endian length, that much JSON
-(the signature and the profile), and the engine.
+Each file is the magic, the SHA-256 of the rest, and its content. An engine's is a 4-byte
+little-endian length, that much JSON (the signature and the profile), and the engine.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from fdhw import files
 from fdhw.backends.tensorrt import profiles
 from fdhw.backends.tensorrt.library import logger
 from fdhw.backends.tensorrt.profiles import EngineSignature, Profile
-from fdhw.interrupts import pass_on
+from fdhw.interrupts import pass_on, suppress
 
 _MAGIC = b"fdhwtrt1"  # ends in the format's version
 _BODY = len(_MAGIC) + hashlib.sha256().digest_size
@@ -35,8 +35,7 @@ class Slot:
     """The one file for a model, its options, a TensorRT and a GPU. Trouble with it is a miss."""
 
     def __init__(self, folder: Path, key: object) -> None:
-        name = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:40]
-        self.path = folder / f"{name}.engine"
+        self.path = _path(folder, key, ".engine")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -66,25 +65,62 @@ class Slot:
     def write(self, entry: Entry) -> None:
         """Replace the entry."""
         header = json.dumps({**entry.signature.to_json(), "profile": entry.profile}).encode()
-        header = len(header).to_bytes(4, "little") + header
-        digest = hashlib.sha256(header)
-        digest.update(entry.plan)
         try:
-            with files.atomic_write(self.path) as stream:
-                stream.write(_MAGIC + digest.digest() + header)
-                stream.write(entry.plan)
+            _write(self.path, len(header).to_bytes(4, "little") + header, entry.plan)
         except OSError as error:
             pass_on(error)
             logger.warning("the engine could not be cached: %s", error)
 
 
+class Blob:
+    """Bytes that only save time. With no ``folder``, they last as long as this does."""
+
+    def __init__(self, folder: Path | None, key: object, suffix: str) -> None:
+        self._path = folder and _path(folder, key, suffix)
+        self._data = b""
+
+    def read(self) -> bytes:
+        """Return the latest bytes that are sound, which may be none."""
+        if self._path is not None:
+            with suppress(OSError, ValueError):
+                self._data = bytes(_content(self._path.read_bytes()))
+        return self._data
+
+    def write(self, data: bytes) -> None:
+        """Replace the bytes."""
+        if data != self._data:
+            self._data = data
+            with suppress(OSError):
+                if self._path is not None:
+                    self._path.parent.mkdir(parents=True, exist_ok=True)
+                    _write(self._path, data)
+
+
 def decode(data: bytes) -> Entry:
     """Read an entry's bytes, or raise ``ValueError``."""
-    body = memoryview(data)[_BODY:]
-    if data[:_BODY] != _MAGIC + hashlib.sha256(body).digest():
-        raise ValueError("it is damaged, or from another version of fdhw")
+    body = _content(data)
     plan_at = 4 + int.from_bytes(body[:4], "little")
     header = json.loads(bytes(body[4:plan_at]))
     return Entry(
         EngineSignature.from_json(header), profiles.parse(header["profile"]), body[plan_at:]
     )
+
+
+def _path(folder: Path, key: object, suffix: str) -> Path:
+    name = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:40]
+    return folder / (name + suffix)
+
+
+def _content(data: bytes) -> memoryview:
+    body = memoryview(data)[_BODY:]
+    if data[:_BODY] != _MAGIC + hashlib.sha256(body).digest():
+        raise ValueError("it is damaged, or from another version of fdhw")
+    return body
+
+
+def _write(path: Path, *parts: bytes | memoryview) -> None:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    with files.atomic_write(path) as stream:
+        stream.writelines((_MAGIC, digest.digest(), *parts))

@@ -7,19 +7,29 @@ import threading
 import weakref
 
 from fdhw.backends.tensorrt import library
-from fdhw.backends.tensorrt.library import Flavor, TrtObject, required
+from fdhw.backends.tensorrt.cache import Blob
+from fdhw.backends.tensorrt.library import Flavor, TrtObject, logger, required
 from fdhw.backends.tensorrt.profiles import EngineSignature, Profile, as_sizes, tensor_info
 from fdhw.errors import Error, ModelError
 from fdhw.ranges import Bounds
 
 
 class Engine:
-    """An engine on the current CUDA device. Clones share it, and the last one frees it."""
+    """An engine on the current CUDA device. Clones share it, and the last one frees it.
+
+    On TensorRT-RTX, ``kernels`` keeps what it compiles.
+    """
 
     def __init__(
-        self, flavor: Flavor, plan: bytes | memoryview, title: str, allow_host_code: bool = False
+        self,
+        flavor: Flavor,
+        plan: bytes | memoryview,
+        title: str,
+        *,
+        allow_host_code: bool = False,
+        kernels: Blob | None = None,
     ) -> None:
-        self.flavor, self.title = flavor, title
+        self.flavor, self.title, self.kernels = flavor, title, kernels
         trt = flavor.trt
         self.runtime = flavor.new("Runtime")
         self.runtime.engine_host_code_allowed = allow_host_code
@@ -68,18 +78,37 @@ class Engine:
         """Return an execution context, which has no scratch memory yet."""
         with self._lock:
             library.take_errors()
-            self._settings = self._settings or self.flavor.context_settings(self.native)
+            is_first = not self._settings
+            self._settings = self._settings or self._new_settings()
             context = self.native.create_execution_context(self._settings[0])
         required(context, "create_execution_context")
         # The bindings keep a context's engine alive, but not its runtime config and cache.
         weakref.finalize(context, len, self._settings).atexit = False
+        if is_first:  # most kernels are compiled by now, and the process may never close this
+            self.save_kernels()
         return context
+
+    def save_kernels(self) -> None:
+        """Keep what TensorRT-RTX has compiled so far for the next process."""
+        with self._lock:
+            compiled = self._settings[1] if self._settings else None
+            if self.kernels and compiled is not None and (data := compiled.serialize()) is not None:
+                self.kernels.write(bytes(data))
 
     def serialize(self) -> bytes:
         """Return the plan."""
         with self._lock:
             library.take_errors()
             return bytes(required(self.native.serialize(), "serialize"))
+
+    def _new_settings(self) -> tuple[TrtObject, TrtObject]:
+        config, compiled = self.flavor.context_settings(self.native)
+        if compiled is not None:
+            saved = self.kernels and self.kernels.read()
+            if saved and not compiled.deserialize(saved):  # such as after a change of driver
+                logger.info("compiling %s afresh: %s", self.title, library.take_errors())
+            required(config.set_runtime_cache(compiled), "set_runtime_cache")
+        return config, compiled
 
     def _profile(self, index: int) -> Profile:
         profile = {}

@@ -54,8 +54,6 @@ class Flavor:
             raise UnavailableError(
                 f"{trt.__name__} {trt.__version__} is not supported: install release 10 or 11"
             )
-        # Without the flag, a network's precision is that of its graph.
-        self.has_fp16_flag = hasattr(trt.BuilderFlag, "FP16")
         self.logger = _new_logger(trt)
         self._plugins: dict[str, ctypes.CDLL] = {}
         if not trt.init_libnvinfer_plugins(self.logger, ""):
@@ -90,42 +88,39 @@ class Flavor:
         except TypeError as error:  # how pybind11 reports a null factory result
             raise call_failed(kind, str(error)) from None
 
-    def create_network(self, builder: TrtObject, fp16: bool) -> TrtObject:
-        """Return a strongly typed network, unless the builder is to choose half precision."""
+    def create_network(self, builder: TrtObject) -> TrtObject:
+        """Return a strongly typed network, whose precision is that of its graph."""
         typed = getattr(self.trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
-        weak = typed is None or (fp16 and self.has_fp16_flag)
-        flags = 0 if weak else 1 << int(typed or 0)
+        flags = 0 if typed is None else 1 << int(typed)
         return required(builder.create_network(flags), "create_network")
 
-    def configure(self, config: TrtObject, fp16: bool, capability: tuple[int, int] | None) -> None:
-        """Set the builder options that not every flavour has."""
-        trt = self.trt
-        if fp16 and self.has_fp16_flag:
-            config.set_flag(trt.BuilderFlag.FP16)
-        if self.is_rtx:
-            config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or it cannot be captured
-            if capability == _TURING:  # its portable engines leave Turing out
-                config.num_compute_capabilities = 1
-                config.set_compute_capability(trt.ComputeCapability.SM75, 0)
+    def configure(self, config: TrtObject, capability: tuple[int, int] | None) -> None:
+        """Set the builder options that only RTX has.
 
-    def context_settings(self, engine: TrtObject) -> tuple[TrtObject, ...]:
-        """Return what ``create_execution_context`` takes, and then what must live as long.
+        ``REQUIRE_USER_ALLOCATION`` is left off: it would make sure of a capture, but other
+        programs' plain contexts fail on such an engine, and a model with a loop does not build.
+        """
+        trt = self.trt
+        if self.is_rtx and capability == _TURING:  # its portable engines leave Turing out
+            config.num_compute_capabilities = 1
+            config.set_compute_capability(trt.ComputeCapability.SM75, 0)
+
+    def context_settings(self, engine: TrtObject) -> tuple[TrtObject, TrtObject]:
+        """Return what ``create_execution_context`` takes, and any cache, which must live as long.
 
         The caller provides the scratch memory, so that contexts can share it. RTX compiles
         kernels for each new context, unless they share a runtime cache.
         """
-        strategy = self.trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        trt = self.trt
+        strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
         if not self.is_rtx:
-            return (strategy,)
+            return strategy, None
         config = required(engine.create_runtime_config(), "create_runtime_config")
         config.set_execution_context_allocation_strategy(strategy)
         # The default, LAZY, starts on slow general kernels, which a graph would keep for good.
-        eager = self.trt.DynamicShapesKernelSpecializationStrategy.EAGER
+        eager = trt.DynamicShapesKernelSpecializationStrategy.EAGER
         config.dynamic_shapes_kernel_specialization_strategy = eager
-        cache = config.create_runtime_cache()
-        if cache is None or not config.set_runtime_cache(cache):
-            raise call_failed("set_runtime_cache")
-        return config, cache
+        return config, required(config.create_runtime_cache(), "create_runtime_cache")
 
     def scratch_size(self, engine: TrtObject) -> int:
         """Return the bytes of scratch memory that serve any of an engine's profiles."""
@@ -155,7 +150,11 @@ class Flavor:
 
 def current(plugins: Iterable[Path] = ()) -> Flavor:
     """Return the TensorRT that a newly loaded model uses, with ``plugins`` registered."""
-    trt = libraries.substitute_for("tensorrt") or _import()
+    return flavor_of(libraries.substitute_for("tensorrt") or _import(), plugins)
+
+
+def flavor_of(trt: TrtObject, plugins: Iterable[Path] = ()) -> Flavor:
+    """Return the one ``Flavor`` of a TensorRT module."""
     with _lock:
         # TensorRT keeps using the first logger that it is given, so the module keeps it alive.
         flavor: Flavor | None = getattr(trt, "_fdhw_flavor", None)
@@ -187,7 +186,8 @@ def _import() -> TrtObject:
             return module
     raise UnavailableError(
         f"TensorRT is missing (no module {' or '.join(names)}): install fdhw's 'tensorrt' extra, "
-        "or 'tensorrt-rtx' for an RTX card"
+        "'tensorrt-cu12' for CUDA 12, or 'tensorrt-rtx' for an RTX card. On a Jetson, JetPack has "
+        "it: make the environment with --system-site-packages"
     )
 
 

@@ -11,16 +11,20 @@ from fdhw.errors import ModelError
 from fdhw.formats import onnx
 from fdhw.sources import Source
 
+Proto = Any  # the onnx package, or one of its messages: it is optional, so it has no types here
+
 
 class OnnxSource:
     """A private copy of the model's bytes. External weights stay on disk, and are watched."""
 
     def __init__(self, source: Source) -> None:
         self.title = str(source)
-        self.data = bytes(source.content())
-        self.file = onnx.read(memoryview(self.data), self.title)
+        self.file = onnx.read(source.content(), self.title)
+        self.data = onnx.without_placeholder_names(source.content(), self.title)
         self.path = None if source.path is None else source.path.absolute()
         for info in self.file.inputs:
+            if info.dtype is None:
+                raise ModelError(f"input {info.name!r} of {self.title} is not a tensor of numbers")
             if info.shape is None:  # TensorRT's parser would take it for a scalar
                 raise ModelError(f"input {info.name!r} of {self.title} declares no tensor shape")
         self._weights = [self._locate(name) for name in self.file.weight_files]
@@ -50,7 +54,7 @@ class OnnxSource:
         return stamps
 
 
-def graphs_in(graph: Any) -> Iterator[Any]:
+def graphs_in(graph: Proto) -> Iterator[Proto]:
     """Give a ``GraphProto``, and then the branches and bodies inside it."""
     yield graph
     for node in graph.node:
@@ -59,7 +63,7 @@ def graphs_in(graph: Any) -> Iterator[Any]:
                 yield from graphs_in(attribute.g)
 
 
-def read_weights(model: Any, path: Path) -> None:
+def read_weights(model: Proto, path: Path) -> None:
     """Move external weights into the ``ModelProto`` that came from ``path``.
 
     Like TensorRT's parser and unlike onnx's loader, it takes the links that download caches hold.

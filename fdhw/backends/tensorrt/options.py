@@ -20,9 +20,7 @@ from fdhw.shapes import MAX_BYTES
 if TYPE_CHECKING:
     from fdhw.cuda import Device
 
-DEFAULT_WORKSPACE = 2**30
-
-ShapesOption = Mapping[str, Sequence[Sequence[int] | None] | ShapeRange]
+ShapesOption = Mapping[str, Sequence[Sequence[int] | int | None] | ShapeRange]
 PluginsOption = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
@@ -39,6 +37,13 @@ def plugin_paths(name: str, given: object) -> tuple[Path, ...]:
             raise UnavailableError(f"the plugin library {os.fspath(value)!r} does not exist")
         paths.append(Path(value).resolve())
     return tuple(paths)
+
+
+def _patterns(name: str, given: object) -> tuple[str, ...]:
+    several = tuple(given) if isinstance(given, list | tuple) else (given,)
+    if not all(isinstance(each, str) and each for each in several):
+        raise InputError(f"{name} must be names or patterns such as '/head/*', not {given!r}")
+    return several
 
 
 def _cache_folder(name: str, given: object) -> Path | bool:
@@ -59,7 +64,8 @@ class BuildOptions(Options):
 
     shapes: ShapesOption | None = option(
         None,
-        "An input's range, such as x=1x3x8x8:4x3x8x8:16x3x8x8, or its one shape. Repeatable.",
+        "The range of an input, such as x=1x8:4x8:16x8, or of a named axis, such as batch=1:4:16. "
+        "One shape stands for all three. Repeatable.",
         check=lambda _, given: profiles.parse(given) or None,
         spelling="--shape",
         metavar="NAME=MIN:OPT:MAX",
@@ -67,12 +73,21 @@ class BuildOptions(Options):
         repeats=True,
     )
     fp16: bool = option(False, "Compute in half precision.", check=flag)
+    keep_fp32: str | Sequence[str] = option(
+        (),
+        "With --fp16, keep in float32 the nodes whose name, operator or output matches, such as "
+        "'/head/*'. Repeatable.",
+        check=_patterns,
+        metavar="PATTERN",
+        parse=tuple,
+        repeats=True,
+    )
     tf32: bool = option(
         True, "Allow or forbid TF32 arithmetic.", check=flag, spelling="--tf32/--no-tf32"
     )
-    workspace: int = option(
-        DEFAULT_WORKSPACE,
-        "The builder's memory limit, such as 2G.",
+    workspace: int | None = option(
+        None,
+        "The builder's memory limit, such as 2G. By default it has the whole GPU.",
         check=partial(integer, maximum=MAX_BYTES),
         metavar="SIZE",
         parse=parsing.byte_size,
@@ -86,6 +101,11 @@ class BuildOptions(Options):
         parse=tuple,
         repeats=True,
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.keep_fp32 and not self.fp16:
+            raise InputError("keep_fp32= has a meaning only with fp16=True")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,3 +136,8 @@ class TensorRTOptions(BuildOptions):
         False, "Load an engine that carries code. Trust its maker.", check=flag
     )
     cast: bool = option(False, check=flag)
+
+    @property
+    def cache_folder(self) -> Path | None:
+        """Where ``cache`` says to keep things."""
+        return self.cache if isinstance(self.cache, Path) else None

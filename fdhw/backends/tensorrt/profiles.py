@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any, SupportsInt
 
 from fdhw import dtypes
@@ -98,35 +100,68 @@ def as_sizes(dims: TrtObject) -> Shape | None:
 
 
 def parse(option: object) -> Profile:
-    """Check the form of the ``shapes`` option."""
+    """Check the form of the ``shapes`` option. A named axis has bounds of rank 1."""
     given = {} if option is None else option
     if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
         raise InputError(f"shapes must map input names to (min, opt, max), not {option!r}")
-    return {name: Bounds.checked(f"shapes[{name!r}]", value) for name, value in given.items()}
+
+    def as_shapes(value: object) -> object:
+        if not isinstance(value, list | tuple):
+            return value
+        return [(each,) if isinstance(each, Integral) else each for each in value]
+
+    return {n: Bounds.checked(f"shapes[{n!r}]", as_shapes(value)) for n, value in given.items()}
 
 
-def initial(signature: EngineSignature, given: Profile) -> Profile:
-    """Return the bounds that are known before any input: those given, and static shapes."""
-    infos = {info.name: info for info in signature.inputs}
-    for name in given.keys() - infos.keys():
-        raise InputError(f"shapes names {name!r}, but the inputs are {', '.join(map(repr, infos))}")
+def initial(signature: EngineSignature, given: Profile, first: Request | None = None) -> Profile:
+    """Return the bounds that follow from those ``given``. A ``first`` call supplies the rest."""
+    named = _named_axes(signature, given)
     profile = {}
-    for name, info in infos.items():
-        declared, bounds = info.shape or (), given.get(name)
+    for info in signature.inputs:
+        name, declared, bounds = info.name, info.shape or (), given.get(info.name)
+        seen = None if first is None else first[name]
         if name in signature.shape_tensors:
             count = math.prod(declared)
             if bounds and len(bounds.min) != count:
                 raise InputError(f"shapes[{name!r}] must bound the shape tensor's {count} values")
+            bounds = bounds or (None if seen is None else Bounds.of(seen))
         elif bounds:
             try:
                 ShapeRange(declared, min=bounds.min, opt=bounds.opt, max=bounds.max)
             except InputError as error:
                 raise InputError(f"shapes[{name!r}]: {error}") from None
-        elif -1 not in declared:
-            bounds = Bounds.of(declared)
+        else:
+            labels = signature.axis_names.get(name) or ("",) * len(declared)
+            axes = [
+                named[label] if size < 0 and label in named else (fallback,) * 3
+                for label, size, fallback in zip(labels, declared, seen or declared, strict=True)
+            ]
+            if (-1, -1, -1) not in axes:
+                bounds = Bounds._make(tuple(axis[which] for axis in axes) for which in range(3))
         if bounds:
             profile[name] = bounds
     return profile
+
+
+def _named_axes(signature: EngineSignature, given: Profile) -> dict[str, tuple[int, ...]]:
+    """Return the min, opt and max of each axis that ``given`` bounds, by itself or in an input."""
+    inputs = dict.fromkeys(info.name for info in signature.inputs)
+    known = dict.fromkeys(filter(None, itertools.chain(*signature.axis_names.values())))
+    named = {}
+    for name, bounds in sorted(given.items(), key=lambda item: item[0] not in inputs):
+        if name in inputs:
+            labels = () if name in signature.shape_tensors else signature.axis_names.get(name, ())
+        elif name not in known:
+            axes = f", and their named axes {', '.join(map(repr, known))}" if known else ""
+            raise InputError(
+                f"shapes names {name!r}, but the inputs are {', '.join(map(repr, inputs))}{axes}"
+            )
+        elif len(bounds.min) != 1 or bounds.min[0] < 0:
+            raise InputError(f"shapes[{name!r}] is for an axis, and takes three sizes from 0 up")
+        else:
+            labels = (name,)
+        named.update(zip(labels, zip(*bounds, strict=True), strict=False))
+    return {label: axis for label, axis in named.items() if label}
 
 
 def unbounded(signature: EngineSignature, profile: Profile) -> list[str]:
@@ -157,10 +192,10 @@ def choose(candidates: Sequence[Profile], request: Request) -> int | None:
 
 
 def explain(signature: EngineSignature, candidates: Sequence[Profile], request: Request) -> str:
-    """Say which bounds ``request`` breaks. Having no bounds yet is not breaking them."""
+    """Say which bounds ``request`` breaks."""
     problems = []
     for index, profile in enumerate(candidates):
-        name = misfit(profile, {name: request[name] for name in profile})
+        name = misfit(profile, request)
         if name is not None:
             what = "values" if name in signature.shape_tensors else "shape"
             where = "the engine" if len(candidates) == 1 else f"profile {index}"
@@ -175,30 +210,26 @@ def union(first: Profile, second: Profile) -> Profile:
     return {name: bounds.widened(*second.get(name, ())) for name, bounds in first.items()}
 
 
-def grown(
-    signature: EngineSignature, profile: Profile, request: Request, *, headroom: bool
-) -> Profile:
-    """Return ``profile`` widened to cover ``request``."""
-    named = {
-        label: axis
-        for name, labels in signature.axis_names.items()
-        if name in profile and name not in signature.shape_tensors
-        for label, axis in zip(labels, zip(*profile[name], strict=True), strict=True)
-        if label
+def grown(profile: Profile, request: Request, *, headroom: bool) -> Profile:
+    """Return ``profile``, which bounds every input, widened to cover ``request``."""
+    return {name: each.widened(request[name], headroom=headroom) for name, each in profile.items()}
+
+
+def retuned(signature: EngineSignature, profile: Profile, other: Profile) -> Profile:
+    """Take the ``opt`` of ``other`` if that of ``profile`` came from an empty first input.
+
+    All inputs move together, since only a whole call is sure to be one that the model can run.
+    """
+
+    def is_empty(each: Profile) -> bool:
+        return any(0 in each[name].opt for name in each if name not in signature.shape_tensors)
+
+    if not is_empty(profile) or is_empty(other):
+        return profile
+    return {
+        name: bounds.widened(other[name].opt)._replace(opt=other[name].opt)
+        for name, bounds in profile.items()
     }
-    result = {}
-    for info in signature.inputs:
-        name, sizes = info.name, request[info.name]
-        bounds = profile.get(name, Bounds.of(sizes))
-        if name not in profile and name not in signature.shape_tensors:
-            labels = signature.axis_names[name]
-            axes = [  # an empty first input is no shape to tune for
-                named.get(label, (size, size or -declared, size or -declared))
-                for label, size, declared in zip(labels, sizes, info.shape or (), strict=True)
-            ]
-            bounds = Bounds._make(tuple(axis[which] for axis in axes) for which in range(3))
-        result[name] = bounds.widened(sizes, headroom=headroom)
-    return result
 
 
 def as_ranges(signature: EngineSignature, profile: Profile) -> dict[str, ShapeRange]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsBytes
 
 from fdhw import dtypes
 from fdhw.backends.tensorrt.profiles import Profile
@@ -23,7 +23,9 @@ from fdhw.testing.tensorrt.basics import (
     Refusal,
     Severity,
     fallible,
+    logged,
 )
+from fdhw.testing.tensorrt.caches import ITimingCache
 from fdhw.testing.tensorrt.plans import StubPlan
 
 _PHASE, _STEPS = "Building engine", 3
@@ -162,6 +164,7 @@ class IBuilderConfig(Part):
         self._flags = {"TF32"}
         self._limits: dict[str, int] = {}
         self._profiles: list[IOptimizationProfile] = []
+        self._timings: ITimingCache | None = None
 
     def set_flag(self, flag: Any) -> None:
         self._flags.add(flag.name)
@@ -179,6 +182,22 @@ class IBuilderConfig(Part):
     def add_optimization_profile(self, profile: IOptimizationProfile) -> int:
         self._profiles.append(profile)
         return len(self._profiles) - 1
+
+    @fallible(None)
+    def create_timing_cache(self, serialized_timing_cache: SupportsBytes) -> ITimingCache:
+        cache = ITimingCache(self)
+        if bytes(serialized_timing_cache):
+            cache._load(serialized_timing_cache)
+        return cache
+
+    @fallible(False)
+    def set_timing_cache(self, cache: ITimingCache, ignore_mismatch: bool) -> bool:
+        self._timings = cache
+        return True
+
+    @logged
+    def get_timing_cache(self) -> ITimingCache | None:
+        return self._timings
 
 
 class Builder(Part):
@@ -213,11 +232,19 @@ class Builder(Part):
         if config.progress_monitor is not None:
             _report_progress(config.progress_monitor)
         self._machine.count_build()
+        best = repr([[bounds.opt for bounds in each.values()] for each in profiles]).encode()
+        if (config._timings or ITimingCache(self))._add([graph.data + best]):
+            self._logger.log(Severity.VERBOSE, "Timed the layers")
         self._logger.log(
             Severity.INFO, f"Engine built with {sorted(config._flags)} and {config._limits}"
         )
         plan = StubPlan(
-            graph.signature, profiles, graph.data_dependent, version=self._version, onnx=graph.data
+            graph.signature,
+            profiles,
+            graph.data_dependent,
+            version=self._version,
+            needs_user_memory="REQUIRE_USER_ALLOCATION" in config._flags,
+            onnx=graph.data,
         )
         return memoryview(plan.encode())
 

@@ -17,6 +17,7 @@ from fdhw.testing.tensorrt.basics import (
     InvalidDims,
     Part,
     Refusal,
+    Severity,
     TensorFormat,
     TensorIOMode,
     TensorLocation,
@@ -24,6 +25,7 @@ from fdhw.testing.tensorrt.basics import (
     logged,
 )
 from fdhw.testing.tensorrt.building import data_type_of, dims_of
+from fdhw.testing.tensorrt.caches import IRuntimeCache
 from fdhw.testing.tensorrt.contexts import SCRATCH_SIZE, IExecutionContext, RtxContext, outputs_for
 from fdhw.testing.tensorrt.plans import StubPlan
 
@@ -51,15 +53,13 @@ class Runtime(Part):
         return ICudaEngine(self, plan)
 
 
-class IRuntimeCache:
-    """Where TensorRT-RTX keeps compiled kernels. The stub has none."""
-
-
-class IRuntimeConfig:
+class IRuntimeConfig(Part):
     """How contexts are made."""
 
-    def __init__(self) -> None:
+    def __init__(self, engine: ICudaEngine) -> None:
+        self._adopt(engine)
         self._strategy = ExecutionContextAllocationStrategy.STATIC
+        self._kernels: IRuntimeCache | None = None
 
     def set_execution_context_allocation_strategy(
         self, strategy: ExecutionContextAllocationStrategy
@@ -73,10 +73,11 @@ class RtxRuntimeConfig(IRuntimeConfig):
     dynamic_shapes_kernel_specialization_strategy: object = None
 
     def create_runtime_cache(self) -> IRuntimeCache:
-        return IRuntimeCache()
+        return IRuntimeCache(self)
 
     def set_runtime_cache(self, cache: IRuntimeCache) -> bool:
-        return isinstance(cache, IRuntimeCache)
+        self._kernels = cache
+        return True
 
 
 class ICudaEngine(Part):
@@ -174,15 +175,23 @@ class ICudaEngine(Part):
 
     @fallible(None)
     def create_runtime_config(self) -> IRuntimeConfig:
-        return RtxRuntimeConfig() if self._is_rtx else IRuntimeConfig()
+        return RtxRuntimeConfig(self) if self._is_rtx else IRuntimeConfig(self)
 
     @fallible(None)
     def create_execution_context(
         self, strategy: object = ExecutionContextAllocationStrategy.STATIC
     ) -> IExecutionContext:
         self._check_device()
-        kind = RtxContext if self._is_rtx else IExecutionContext
-        return kind(self, getattr(strategy, "_strategy", strategy))
+        config = strategy if isinstance(strategy, IRuntimeConfig) else None
+        strategy = config._strategy if config else strategy
+        is_managed = strategy != ExecutionContextAllocationStrategy.USER_MANAGED
+        if self._plan.needs_user_memory and is_managed:
+            raise Refusal("An engine built with REQUIRE_USER_ALLOCATION needs USER_MANAGED memory")
+        if not self._is_rtx:
+            return IExecutionContext(self, strategy)
+        if ((config and config._kernels) or IRuntimeCache(self))._add([self._plan.encode()]):
+            self._logger.log(Severity.VERBOSE, "Compiled the kernels")
+        return RtxContext(self, strategy)
 
     @fallible(None)
     def serialize(self) -> memoryview:

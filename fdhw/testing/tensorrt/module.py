@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any, NoReturn, cast
 
 from fdhw.errors import InputError
-from fdhw.testing.tensorrt import basics, building, contexts, engines, helpers
+from fdhw.testing.tensorrt import basics, building, caches, contexts, engines, helpers
 
 # Each flavour's module name and version. The suffix keeps stub and real engines apart in caches.
 _FLAVORS = {
@@ -35,6 +35,7 @@ _SHARED = (
     building.IOptimizationProfile,
     building.ITensor,
     building.ParserError,
+    caches.ITimingCache,
     contexts.IExecutionContext,
     engines.ICudaEngine,
     engines.IRuntimeConfig,
@@ -85,7 +86,7 @@ def new_module(machine: basics.Machine, flavor: str) -> ModuleType:
     if flavor == "rtx":
         module.IExecutionContext = contexts.RtxContext
         module.IRuntimeConfig = engines.RtxRuntimeConfig
-        module.IRuntimeCache = engines.IRuntimeCache
+        module.IRuntimeCache = caches.IRuntimeCache
         module.DynamicShapesKernelSpecializationStrategy = (
             basics.DynamicShapesKernelSpecializationStrategy
         )

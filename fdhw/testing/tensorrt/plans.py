@@ -39,6 +39,7 @@ class StubPlan:
     capturable: bool = True
     compute_key: str = ""
     version: str = ""
+    needs_user_memory: bool = False
     onnx: bytes = b""
 
     def encode(self) -> bytes:
