@@ -19,6 +19,8 @@ REHEARSAL = os.environ.get("FDHW_BENCH_REHEARSAL") == "1"
 
 _races: list[dict[str, Any]] = []
 _notes: list[str] = []
+_setup: list[str] = []
+_answers: dict[str, object] = {}
 
 
 def race(
@@ -83,7 +85,19 @@ def machine() -> str:
     return f"{cpu}, {len(os.sched_getaffinity(0))} cores, Python {platform.python_version()}"
 
 
+def describe(*setup: str) -> None:
+    """Print the host, and the devices and libraries that are raced on it."""
+    print(machine(), *setup, sep="; ")
+    _setup.extend(setup)
+
+
+def record(title: str, answer: object) -> None:
+    """Keep something that was observed, and that is not a time."""
+    _answers[title] = answer
+    _save()
+
+
 def _save() -> None:
     if path := os.environ.get("FDHW_BENCH_JSON"):
-        report = {"machine": machine(), "rehearsal": REHEARSAL, "notes": _notes, "races": _races}
-        Path(path).write_text(json.dumps(report, indent=1))
+        report = {"machine": machine(), "setup": _setup, "rehearsal": REHEARSAL, "notes": _notes}
+        Path(path).write_text(json.dumps(report | {"races": _races, "answers": _answers}, indent=1))

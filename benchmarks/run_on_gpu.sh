@@ -25,7 +25,7 @@ run() {
 run -m pytest -m gpu -q -rfEs
 run benchmarks/cuda_transfers.py
 run benchmarks/tensorrt_latency.py
-run benchmarks/poros_latency.py
+run benchmarks/poros_gpu.py float16
 
 if [ -n "$failed" ]; then
     printf '\nFailed, or missed a target:%s\n' "$failed"
