@@ -12,8 +12,12 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
+
 import fdhw
 from fdhw import libraries
+from fdhw.testing import process
+from fdhw.testing.cuda import CudaStub
 from fdhw.testing.tensorrt import contexts, engines, module
 
 # Stream, input address, output address, number of elements.
@@ -64,6 +68,18 @@ def real_kernel() -> Kernel:
         grid, block = (-(-count // _THREADS), 1, 1), (_THREADS, 1, 1)
         arguments = ((x, y, count), types)
         checked(driver.cuLaunchKernel(function, *grid, *block, 0, stream, arguments, 0))
+
+    return launch
+
+
+def stub_kernel(gpu: CudaStub) -> Kernel:
+    """Return the same kernel for the CUDA stub, which computes no compiled one."""
+
+    def launch(stream: int, x: int, y: int, count: int) -> None:
+        def work() -> None:
+            gpu.write(y, 2 * np.frombuffer(gpu.read(x, 4 * count), np.float32))
+
+        checked((gpu.launch(stream, work, reads=[(x, 4 * count)], writes=[(y, 4 * count)]),))
 
     return launch
 
@@ -127,9 +143,21 @@ def why_tensorrt_cannot_run() -> str | None:
     """Try a trivial model on GPU 0 with the real TensorRT, and return its complaint, if any."""
     import onnx.parser
 
+    if process.kind() == "cuda":
+        return "the device is a stub"
     text = '<ir_version: 9, opset_import: ["": 19]> g (float[1] x) => (float[1] y) { y = Neg(x) }'
     try:
         fdhw.load(onnx.parser.parse_model(text).SerializeToString(), cache=False).close()
     except (fdhw.ModelError, fdhw.UnavailableError) as error:
         return str(error)
     return None
+
+
+@contextmanager
+def any_engine() -> Iterator[str | None]:
+    """Use TensorRT in a block if it runs here. Otherwise use the stand-in, and give the reason."""
+    if (reason := why_tensorrt_cannot_run()) is None:
+        yield None
+        return
+    with stand_in(stub_kernel(process.stub()) if process.kind() else real_kernel()):
+        yield reason

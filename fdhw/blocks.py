@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable
+from itertools import islice
 from typing import Generic, Protocol, TypeVar
+
+_CHOICES = 16
 
 
 class _Sized(Protocol):
@@ -38,16 +41,22 @@ class BlockCache(Generic[Block]):
         self._by_size: dict[int, dict[Block, None]] = {}
 
     def take(self, size: int, suits: Callable[[Block], bool] | None = None) -> Block | None:
-        """Return an idle block of ``size``: the newest that ``suits``, or else the oldest."""
+        """Return an idle block of ``size``: the newest that ``suits``, among the last few.
+
+        If none does, return the oldest only once there are enough to choose from, or no more fit.
+        """
         blocks = self._by_size.get(size)
         while blocks:
             try:
                 block = next(reversed(blocks))
+                if suits is not None and not suits(block):
+                    newest = [*islice(reversed(blocks), _CHOICES)]
+                    block = next(filter(suits, newest), None) or next(iter(blocks))
+                    has_room = len(newest) < _CHOICES and self.idle_bytes + size <= self.limit
+                    if has_room and not suits(block):
+                        return None
             except (RuntimeError, StopIteration):  # another thread has changed it
                 continue
-            if suits is not None and not suits(block):
-                others = [*blocks] or [block]
-                block = next(filter(suits, reversed(others)), others[0])
             if self._claim(block):
                 return block
         return None

@@ -51,6 +51,11 @@ class CudaArray(DeviceArray):
         @property
         def device(self) -> Device: ...
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether another library can reach this memory, so that its streams wait for our work."""
+        return self.memory.usage.sharing is not None
+
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CUDA, self.device.index
 
@@ -88,9 +93,11 @@ class CudaArray(DeviceArray):
         if dtypes.is_extended(self.dtype):
             raise AttributeError(f"__cuda_array_interface__ cannot name {self.dtype}; use DLPack")
         self._export = _Export(self.memory)
-        # The device's stream precedes the default one, for consumers that ignore this entry.
-        stream = self.device.home.handle
-        self._share(self._export.sharing, stream)
+        stream, gpu = self.device.home.handle, self.device.gpu
+        with gpu.current():  # torch ignores the entry for the stream, and uses its current one
+            current = [each.handle for each in callers_streams(gpu.index)]
+        for handle in {stream, *current} - {LEGACY_STREAM}:  # that one follows the device's
+            self._share(self._export.sharing, handle)
         self._export.sharing.is_untracked = True  # a consumer does not say which stream it uses
         return {
             "version": 3,

@@ -118,6 +118,7 @@ class Allocator:
         size = size_class(nbytes, _ALIGNMENT)
         if this_thread.postponed is not None:  # a capture cannot wait for an earlier user
             return self._allocate(size)
+        # Taking one that another stream is using would keep the two from running side by side.
         block = self.cache.take(size, queue.is_next_in_line)
         if block is None:
             return self._allocate_or_make_room(size, nbytes)

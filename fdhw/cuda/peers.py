@@ -5,16 +5,12 @@ from __future__ import annotations
 import ctypes
 import mmap
 import sys
-import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from fdhw.cuda.runtime import LEGACY_STREAM, PER_THREAD_STREAM, Gpu
 from fdhw.errors import InputError
 from fdhw.options import integer
-
-if TYPE_CHECKING:
-    import torch
 
 _libc = ctypes.CDLL(None)
 
@@ -50,11 +46,11 @@ class Sharing:
         if keeper is not None:
             self._streams[handle] = lambda: keeper
             return True
-        for queue in gpu.open_queues():
-            if queue.handle == handle:
-                self._streams[handle] = queue.held
-                return True
-        return False
+        reference = gpu.queues_by_handle.get(handle)
+        if reference is None or (queue := reference()) is None:
+            return False
+        self._streams[handle] = queue.held
+        return True
 
     def streams(self, gpu: Gpu) -> dict[int, object]:
         """Return the handles that our work must be in order with, and what keeps each valid."""
@@ -68,45 +64,12 @@ class Sharing:
         return found
 
 
-class _Displaced(threading.local):
-    stream: torch.cuda.Stream | None = None
-
-
-_displaced = _Displaced()
-
-
-class OnTorchStream:
-    """Makes a stream torch's current one for a block, and remembers which was the caller's."""
-
-    __slots__ = ("_outer", "_previous", "_stream")
-
-    def __init__(self, stream: torch.cuda.Stream) -> None:
-        self._stream = stream
-
-    def __enter__(self) -> None:
-        cuda = sys.modules["torch"].cuda
-        self._outer = _displaced.stream
-        self._previous = cuda.current_stream(self._stream.device_index)
-        try:
-            _displaced.stream = self._previous
-            cuda.set_stream(self._stream)
-        except BaseException:
-            self.__exit__()
-            raise
-
-    def __exit__(self, *exception: object) -> None:
-        _displaced.stream = self._outer
-        sys.modules["torch"].cuda.set_stream(self._previous)
-
-
 def torch_stream(index: int) -> PeerStream | None:
     """Return the caller's current stream on a GPU, if torch is using that GPU's kind at all."""
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     if cuda is None or not cuda.is_initialized() or index >= cuda.device_count():
         return None
-    stream = _displaced.stream
-    if stream is None or stream.device_index != index:
-        stream = cuda.current_stream(index)
+    stream = cuda.current_stream(index)
     if (handle := stream.cuda_stream) <= LEGACY_STREAM:
         return DEFAULT_STREAM
     # torch never destroys its own streams. It identifies someone else's by the handle.

@@ -116,7 +116,8 @@ class Queue:
         # The streams that CUDA itself keeps in order with this one.
         is_like_default = blocking or self.handle <= LEGACY_STREAM
         self._in_order = {self.handle, *((0, LEGACY_STREAM) if is_like_default else ())}
-        gpu.queues[id(self)] = weakref.ref(self)
+        gpu.queues[id(self)] = reference = weakref.ref(self)
+        gpu.queues_by_handle.setdefault(self.handle, reference)
 
     def held(self) -> Hold | None:
         """Return what keeps the native stream from being destroyed, unless it is too late."""
@@ -370,7 +371,8 @@ class Queue:
     def _destroy(self) -> None:
         with self.lock:
             self.done = math.inf
-        self.gpu.queues.pop(id(self), None)
+        if self.gpu.queues_by_handle.get(self.handle) is self.gpu.queues.pop(id(self), None):
+            self.gpu.queues_by_handle.pop(self.handle, None)
         self.let_go()
         call = self.runtime.call
         steps = [partial(call, "cudaEventDestroy", e) for e in (self._tail, *self._spare_events)]

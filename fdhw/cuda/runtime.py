@@ -184,6 +184,7 @@ class Gpu:
         self.choice = _Choice()
         self.devices: dict[int, weakref.ref[Device]] = {}
         self.queues: dict[int, weakref.ref[Queue]] = {}
+        self.queues_by_handle: dict[int, weakref.ref[Queue]] = {}  # the first that has each
         # Waiting for the whole GPU would invalidate a capture on any thread, so they take turns.
         self.capture_lock = threading.RLock()
         self.setups: set[object] = set()  # an item for each Device.setting_up in progress

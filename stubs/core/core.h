@@ -133,6 +133,7 @@ struct stub_object {
     int device;
     void *data;           /* reach memory through stub_bytes */
     void *user;           /* the stub's to use */
+    void *lists[2];       /* likewise */
     bool internal;        /* the library owns it, so it is neither listed nor a leak */
     const char *made_by;  /* the functions that made it and freed it; NULL while it is live */
     const char *freed_by;

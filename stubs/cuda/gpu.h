@@ -55,7 +55,7 @@ void reset_contexts(void);
 
 extern const stub_kind_t DEVICE_MEMORY, PINNED_MEMORY, REGISTERED_MEMORY, MANAGED_MEMORY;
 
-typedef struct {
+typedef struct range {
     stub_object_t *memory; /* NULL if pageable */
     uint64_t address, size;
     bool write;
@@ -64,6 +64,9 @@ typedef struct {
     char *expected, *original;
     const stub_cuda_axis_t *axes; /* of a kernel's strided range; the kernel owns them */
     size_t rank;
+    /* Once submitted, it is on its memory's list of reads or of writes, newest first. */
+    struct work *work;
+    struct range *newer, *older;
 } range_t;
 
 /* Fills in `range->memory`. Reports a violation and returns false if the range is bad. */
@@ -85,9 +88,10 @@ typedef struct kernel {
     stub_cuda_axis_t axes[];
 } kernel_t;
 
-typedef struct {
+typedef struct work {
     uint64_t id, previous, awaited; /* ids grow, and 0 is none */
     uint64_t follows;               /* real work that it waits for, which often spares a search */
+    uint64_t capture;               /* the one that it is a node of, or 0 */
     work_kind_t kind;
     char name[128];
     uint64_t stream;

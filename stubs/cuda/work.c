@@ -18,6 +18,7 @@ work_t *new_work(const char *name, work_kind_t kind, const range_t *ranges, size
     work->count = count;
     for (size_t i = 0; i < count; i++) {
         work->ranges[i] = ranges[i];
+        work->ranges[i].work = NULL;
         if (ranges[i].memory) stub_retain(ranges[i].memory);
     }
     return work;
@@ -32,8 +33,25 @@ work_t *clone_work(const work_t *work) {
     return clone;
 }
 
+static void list_ranges(work_t *work) {
+    for (range_t *range = work->ranges; range < work->ranges + work->count; range++) {
+        if (!range->memory) continue;
+        range->work = work;
+        range->newer = NULL;
+        if ((range->older = range->memory->lists[range->write])) range->older->newer = range;
+        range->memory->lists[range->write] = range;
+    }
+}
+
+static void unlist(const range_t *range) {
+    if (range->older) range->older->newer = range->newer;
+    if (range->newer) range->newer->older = range->older;
+    else range->memory->lists[range->write] = range->older;
+}
+
 void free_work(work_t *work) {
     for (range_t *range = work->ranges; range < work->ranges + work->count; range++) {
+        if (range->work) unlist(range);
         if (range->memory) stub_release(range->memory);
         free(range->expected);
         free(range->original);
@@ -134,36 +152,36 @@ bool is_stream_busy(const stream_t *stream) {
     return marks_real_work();
 }
 
-static const range_t *conflict(const work_t *earlier, const range_t *range) {
-    for (const range_t *other = earlier->ranges; other < earlier->ranges + earlier->count; other++)
-        if (other->memory == range->memory && (other->write || range->write) &&
-            share_bytes(other, range))
-            return other;
+/* Returns a range of unordered work that conflicts. `marked` tells if the ancestors are marked. */
+static const range_t *find_rival(work_list_t *list, const range_t *range, bool *marked) {
+    const work_t *work = range->work;
+    for (int writes = 1; writes >= !range->write; writes--) {
+        for (const range_t *other = range->memory->lists[writes]; other; other = other->older) {
+            const work_t *earlier = other->work;
+            if (earlier->stream == work->stream || earlier->capture != work->capture ||
+                earlier->id == work->follows || !share_bytes(other, range))
+                continue;
+            if (!*marked) mark_ancestors(list, work->id);
+            *marked = true;
+            if (!earlier->marked) return other;
+        }
+    }
     return NULL;
 }
 
 static void find_race(stub_call_t *call, work_list_t *list, const work_t *work) {
-    bool marked = false;
-    for (size_t i = list->count - 1; i--;) {
-        const work_t *earlier = list->items[i];
-        if (earlier->stream == work->stream) continue;
-        for (const range_t *range = work->ranges; range < work->ranges + work->count; range++) {
-            const range_t *other = range->memory ? conflict(earlier, range) : NULL;
-            if (!other) continue;
-            if (work->follows == earlier->id) break;
-            if (!marked) mark_ancestors(list, work->id);
-            marked = true;
-            if (earlier->marked) break;
-            bool is_named = strcmp(work->name, call->function) != 0;
-            stub_violation(call, "race",
-                           "%s%s%son stream %#" PRIx64 " %s bytes of %s that %s on stream %#" PRIx64
-                           " %s, and nothing orders the two",
-                           is_named ? "for " : "", is_named ? work->name : "", is_named ? " " : "",
-                           work->stream, range->write ? "writes" : "reads",
-                           stub_describe(range->memory), earlier->name, earlier->stream,
-                           other->write ? "writes" : "reads");
-            return;
-        }
+    bool marked = false, is_named = strcmp(work->name, call->function) != 0;
+    for (const range_t *range = work->ranges; range < work->ranges + work->count; range++) {
+        const range_t *other = range->memory ? find_rival(list, range, &marked) : NULL;
+        if (!other) continue;
+        stub_violation(call, "race",
+                       "%s%s%son stream %#" PRIx64 " %s bytes of %s that %s on stream %#" PRIx64
+                       " %s, and nothing orders the two",
+                       is_named ? "for " : "", is_named ? work->name : "", is_named ? " " : "",
+                       work->stream, range->write ? "writes" : "reads",
+                       stub_describe(range->memory), other->work->name, other->work->stream,
+                       other->write ? "writes" : "reads");
+        return;
     }
 }
 
@@ -303,7 +321,9 @@ cudaError_t submit(stub_call_t *call, stream_t *stream, work_t *work, uint64_t *
     work_list_t *list = capture ? &capture->nodes : &pending;
     work->follows = real_work_at(list, work->awaited);
     if (!work->follows) work->follows = real_work_at(list, work->previous);
+    work->capture = capture ? capture->id : 0;
     append_work(list, work);
+    list_ranges(work);
     find_race(call, list, work);
     if (capture || this_thread()->in_callback) return cudaSuccess;
     if (work->kind == MARKER && !is_busy(work->id)) run_marked(call); /* reached at once */

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 import pytest
 
 from fdhw import cuda, testing
+from tests.cuda import doublers
 
 
 @pytest.fixture(params=["stub", pytest.param("real", marks=pytest.mark.gpu)])
@@ -25,3 +26,12 @@ def device(runtime):
 def stub_device(stub_cuda):
     with cuda.Device() as opened:
         yield opened
+
+
+@pytest.fixture(scope="module", params=["tensorrt", "poros"])
+def load(request):
+    """Each GPU backend's way to load a model that doubles an array of one shape."""
+    if not cuda.devices():
+        pytest.skip("needs an NVIDIA GPU")
+    with getattr(doublers, request.param)() as load_one:
+        yield load_one

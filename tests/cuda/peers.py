@@ -101,18 +101,12 @@ def torch(device, own_stream):
     torch = pytest.importorskip("torch")
     stream = torch.cuda.Stream() if own_stream else torch.cuda.default_stream()
 
-    def take_by_interface(array):
-        tensor = torch.as_tensor(_interface_only(array), device="cuda")
-        if own_stream:  # torch ignores the interface's stream, which is safe on the default one
-            stream.wait_stream(torch.cuda.default_stream())
-        return tensor
-
     with torch.cuda.stream(stream):
         yield SimpleNamespace(
             stream=stream,
             upload=lambda data: torch.from_numpy(data).cuda().clone(),
             take=torch.from_dlpack,
-            take_by_interface=take_by_interface,
+            take_by_interface=lambda array: torch.as_tensor(_interface_only(array), device="cuda"),
             address=torch.Tensor.data_ptr,
             zero=torch.Tensor.zero_,
             numpy=lambda tensor: tensor.cpu().numpy(),

@@ -9,6 +9,7 @@ import torch
 from fdhw import cuda
 from fdhw.backends.poros.programs.base import NotPossibleError
 from fdhw.backends.poros.runners.torch_cuda import TorchCuda
+from fdhw.backends.poros.runners.watching import obstacle_to_capture
 
 pytestmark = pytest.mark.gpu
 
@@ -45,6 +46,10 @@ def test_a_broken_capture_leaves_torch_usable(new_gpu, work):
     with pytest.raises((ZeroDivisionError, RuntimeError)):
         gpu.capture(work, None)
     assert 0 <= torch.rand(1, device="cuda").item() < 1
+    torch.empty(2**26, device="cuda")
+    reserved = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() <= reserved - 2**28
     graph, (result,) = gpu.capture(ones, None)
     graph.replay()
     assert result.tolist() == [1, 1]
@@ -64,3 +69,33 @@ def test_open_models_never_share_a_capture_stream(new_gpu):
     gpus[0].close()
     gpus[-1].capture(note, None)
     assert streams[-1] == streams[0]
+
+
+def test_a_capture_beside_one_that_began_in_inference_mode(new_gpu):
+    with torch.inference_mode(), torch.cuda.graph(theirs := torch.cuda.CUDAGraph()):
+        ones()
+    graph, (result,) = new_gpu().capture(ones, None)
+    graph.replay(), theirs.replay()
+    assert result.tolist() == [1, 1]
+
+
+def test_our_capture_in_inference_mode_does_not_fail_the_callers_next(new_gpu):
+    with torch.inference_mode():
+        _graph = new_gpu().capture(ones, None)
+    with torch.cuda.graph(theirs := torch.cuda.CUDAGraph()):
+        (result,) = ones()
+    theirs.replay()
+    assert result.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("operator", [torch.linalg.inv, lambda x: x.masked_fill(x > 0, x[0, 0])])
+def test_a_wait_inside_a_kernel_is_an_obstacle(operator):
+    x = torch.eye(2, device="cuda")
+    assert obstacle_to_capture(lambda: operator(x), x.device)
+    assert torch.cuda.get_sync_debug_mode() == 0
+
+
+def test_another_threads_wait_is_no_obstacle():
+    x = torch.ones(1, device="cuda")
+    with ThreadPoolExecutor(1) as thread:
+        assert obstacle_to_capture(lambda: thread.submit(x.item).result(), x.device) is None

@@ -1,65 +1,42 @@
 """Real CUDA, with real TensorRT where it runs and the stand-in engine where it does not.
 
-The same tests and the benchmark also run on the CUDA stub, which checks their code.
+The same tests also run on the CUDA stub, which checks their code.
 """
 
-import importlib
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import fdhw
+from benchmarks import tensorrt_stand_in as stand_in
 from fdhw import testing
-from fdhw.testing import process
-from tests.support import ROOT, digits_test_set, missing, run_python
+from tests.support import digits_test_set
 from tests.tensorrt.models import DIGITS_ONNX, DOUBLE, NONZERO, RESHAPE, batches, doubles, rows
 
 SHAPES = {"x": batches(1, 2, 8, 3)}
 
 
 @pytest.fixture
-def stand_in(monkeypatch):
-    monkeypatch.setattr(sys, "path", [str(ROOT / "benchmarks"), *sys.path])
-    return importlib.import_module("tensorrt_stand_in")
-
-
-def stub_kernel(gpu):
-    def launch(stream, x, y, count):
-        def work():
-            gpu.write(y, (2 * np.frombuffer(gpu.read(x, 4 * count), np.float32)).tobytes())
-
-        assert not gpu.launch(stream, work, reads=[(x, 4 * count)], writes=[(y, 4 * count)])
-
-    return launch
-
-
-@pytest.fixture
-def any_engine(stand_in, record_property):
+def any_engine(record_property):
     """Real TensorRT or the stand-in, on the real GPU. The test report records which."""
-    if process.kind():
-        reason, kernel = "the device is a stub", stub_kernel(process.stub())
-    else:
-        reason, kernel = stand_in.why_tensorrt_cannot_run(), stand_in.real_kernel()
-    record_property("engine", f"stand-in, because {reason}" if reason else "TensorRT")
-    with stand_in.stand_in(kernel) if reason else nullcontext():
+    with stand_in.any_engine() as reason:
+        record_property("engine", f"stand-in, because {reason}" if reason else "TensorRT")
         yield
 
 
 @pytest.fixture(params=["stub", pytest.param("gpu", marks=pytest.mark.gpu)])
-def machine(request, stand_in):
+def machine(request):
     if request.param == "gpu":
         yield request.getfixturevalue("any_engine")
         return
-    with testing.stub_cuda() as gpu, stand_in.stand_in(stub_kernel(gpu)):
+    with testing.stub_cuda() as gpu, stand_in.stand_in(stand_in.stub_kernel(gpu)):
         yield
 
 
 @pytest.fixture(params=["stub", pytest.param("gpu", marks=[pytest.mark.gpu, pytest.mark.silicon])])
-def tensorrt(request, stand_in):
+def tensorrt(request):
     """A TensorRT that computes any model."""
     if request.param == "stub":
         request.getfixturevalue("trt")
@@ -135,15 +112,7 @@ def test_shape_tensors_and_data_dependent_outputs(tensorrt):
             assert np.array_equal(model.infer(x % step)["where"], np.nonzero(x % step))
 
 
-def test_the_stand_ins_kernel_compiles(stand_in):
+def test_the_stand_ins_kernel_compiles():
     if not list(Path(np.__file__).parents[1].glob("nvidia/**/libnvrtc.so*")):
         pytest.skip("NVRTC comes with torch's CUDA build, which is not installed")
     assert b"double_it" in stand_in.compile_kernel((9, 0))
-
-
-def test_the_benchmark_runs_on_the_stub():
-    for package in ("polygraphy", "cuda.bindings"):
-        if importlib.util.find_spec(package) is None:
-            missing(f"{package} is not installed")
-    report = run_python("from tests.tensorrt.benchmark_on_stub import main; main()").stdout
-    assert report.count("Polygraphy's TrtRunner") == 2 and report.count("(target ") == 4

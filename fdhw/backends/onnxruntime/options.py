@@ -1,6 +1,6 @@
 """The options of the ONNX Runtime backend."""
 
-# ruff: noqa: RUF009 (``option`` makes a field)
+
 
 from __future__ import annotations
 

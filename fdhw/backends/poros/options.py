@@ -1,6 +1,6 @@
 """What a caller asks of the compiler, and what it decided."""
 
-# ruff: noqa: RUF009 (``option`` makes a field)
+
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """The Sophgo backend's options."""
 
-# ruff: noqa: RUF009 (``option`` makes a field)
+
 
 from __future__ import annotations
 

@@ -254,8 +254,8 @@ class Executor:
 
     def _own_copy(self, info: TensorInfo, array: Array) -> Array:
         """Copy a shared input, or its owner's stream and so the next clone would await the run."""
-        sharing = array.memory.usage.sharing if isinstance(array, CudaArray) else None
-        if sharing is None or info.name in self.context.host_arrays:
+        is_shared = isinstance(array, CudaArray) and array.is_shared
+        if not is_shared or info.name in self.context.host_arrays:
             return array
         buffer = self._buffer_for(info)
         self._stream.copy(buffer, array)

@@ -18,8 +18,12 @@ from fdhw.backends.poros.runners.torch_cuda import TorchCuda
 from fdhw.backends.poros.runners.tuning import Tuner
 from fdhw.backends.poros.tensors import to_numpy
 from fdhw.backends.poros.torch_state import reporting, tf32_allowed, translated
+from fdhw.cuda import DeviceArray as CudaArray
+from fdhw.cuda.uploads import Uploader
 from fdhw.errors import Error, OutOfMemoryError
 from fdhw.host import HostArray
+from fdhw.interrupts import pass_on
+from fdhw.shapes import Shape
 
 
 def tuned_runner(
@@ -44,7 +48,8 @@ class GpuRunner(PlanRunner):
         self, forward: Forward, gpu: TorchCuda, tf32: bool, sets: Sequence[Sequence[HostArray]]
     ) -> None:
         self._gpu = gpu
-        self._stream = gpu.stream
+        self.stream = gpu.stream
+        self._uploader = Uploader(gpu.stream)
         self._tf32 = tf32
         self._sets = sets
         self._start_afresh(forward)
@@ -62,10 +67,10 @@ class GpuRunner(PlanRunner):
         return self._call(inputs, out, waits=False)
 
     def synchronize(self) -> None:
-        self._stream.synchronize()
+        self.stream.synchronize()
 
     def clone(self, stream: object) -> PlanRunner:
-        gpu = TorchCuda(self._stream.device, stream)
+        gpu = TorchCuda(self.stream.device, stream)
         try:
             return GpuRunner(self.forward, gpu, self._tf32, self._sets)
         except BaseException:
@@ -74,60 +79,76 @@ class GpuRunner(PlanRunner):
 
     def close(self) -> None:
         try:
-            self._stream.close()  # which waits for it
+            self.stream.close()  # which waits for it
         finally:
             # Dropping a graph frees its capture stream's cuBLAS workspace, so that comes before
             # another model can have the stream.
             self.graphs.clear()
+            self._uploader.close()
             self._gpu.close()
 
     def _start_afresh(self, forward: Forward) -> None:
         with reporting("the model cannot be copied"), self._gpu.current():
             self.forward = forward.fresh()
 
+    # The caller's stream stays torch's current one except around torch's own work, since that is
+    # how ``stream.before`` and ``stream.after`` know what to order shared arrays with.
+
     def _call(
         self, inputs: Sequence[Array], out: Sequence[Array | None], *, waits: bool
     ) -> list[Array]:
-        stream = self._stream
-        reads = [array for array in inputs if isinstance(array, DeviceArray)]
+        stream = self.stream
         results: list[Array] = []  # a download's target must outlive it, on failure too
-        try:
-            with self._gpu.current():
-                stream.before(reads, ())
-                try:
-                    outputs = self._launch(inputs, waits)
-                    for tensor, target in zip(outputs, out, strict=True):
-                        self._deliver(tensor, target, waits, results)
-                finally:
-                    stream.after(reads, ())
-        except Error:
-            raise
-        except Exception as error:
-            raise translated(error, f"torch failed on {stream.device}") from error
-        finally:
-            if waits:  # last, so that restoring torch's stream overlaps with the GPU's work
-                stream.synchronize()
+        with stream.device.current():
+            try:
+                shapes = tuple([array.shape for array in inputs])
+                if (replay := self.graphs.get(shapes)) is not None:
+                    self._fill(replay.inputs, inputs, waits)
+                    self._gpu.replay(replay.graph)
+                    outputs, viewed = replay.outputs, []
+                else:
+                    outputs, viewed = self._launch(shapes, inputs, waits)
+                for tensor, target in zip(outputs, out, strict=True):
+                    self._deliver(tensor, target, waits, results)
+                if waits:
+                    stream.synchronize()
+                else:
+                    stream.after(viewed, ())  # only now, since an output may be a view of one
+            except BaseException as error:
+                stream.queue.settle()
+                if isinstance(error, Exception) and not isinstance(error, Error):
+                    pass_on(error)
+                    raise translated(error, f"torch failed on {stream.device}") from error
+                raise
         return results
 
-    def _launch(self, inputs: Sequence[Array], waits: bool) -> Sequence[Tensor]:
-        shapes = tuple([array.shape for array in inputs])
-        replay = self.graphs.get(shapes)
-        if replay is not None:
-            for tensor, array in zip(replay.inputs, inputs, strict=True):
-                self._fill(tensor, array, waits)
-            replay.graph.replay()
-            return replay.outputs
+    def _launch(
+        self, shapes: tuple[Shape, ...], inputs: Sequence[Array], waits: bool
+    ) -> tuple[Sequence[Tensor], list[DeviceArray]]:
+        """Run with no graph. Returns the outputs, and the inputs that were used where they lie."""
         # An empty input may launch nothing, which would count against graphs for every shape.
         is_due = all(array.nbytes for array in inputs) and self.graphs.is_due(shapes)
-        tensors = [self._as_tensor(array, waits, own=is_due) for array in inputs]
-        with tf32_allowed(self._tf32):
-            outputs = [self._gpu.result(tensor) for tensor in self._run(tensors)]
+        viewed = {
+            place: array
+            for place, array in enumerate(inputs)
+            if isinstance(array, CudaArray) and not is_due and (waits or not array.is_shared)
+        }
+        gpu = self._gpu
+        with gpu.current():
+            tensors = [
+                gpu.view(viewed[place]) if place in viewed else gpu.empty(array.shape, array.dtype)
+                for place, array in enumerate(inputs)
+            ]
+        self.stream.before([*viewed.values()], ())
+        self._fill(tensors, [None if n in viewed else x for n, x in enumerate(inputs)], waits)
+        with gpu.current(), tf32_allowed(self._tf32):
+            outputs = [gpu.result(tensor) for tensor in self._run(tensors)]
             if is_due:
-                gpu = self._stream.device.gpu
-                with gpu.capture_lock:
-                    if not gpu.setups:  # a capture would fail another thread's engine build
+                shared = self.stream.device.gpu
+                with shared.capture_lock:
+                    if not shared.setups:  # a capture would fail another thread's engine build
                         self.graphs.capture(shapes, tensors)
-        return outputs
+        return outputs, [*viewed.values()]
 
     def _run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         try:
@@ -135,21 +156,23 @@ class GpuRunner(PlanRunner):
         except OutOfMemoryError:
             if not self.forward.module.is_pure:
                 raise
-        self._stream.device.empty_cache()
+        self.stream.device.empty_cache()
         return self.forward(tensors)
 
-    def _as_tensor(self, array: Array, waits: bool, *, own: bool) -> Tensor:
-        if isinstance(array, DeviceArray) and not own:
-            return self._gpu.view(array)
-        tensor = self._gpu.empty(array.shape, array.dtype)
-        self._fill(tensor, array, waits)
-        return tensor
-
-    def _fill(self, tensor: Tensor, array: Array, waits: bool) -> None:
-        if isinstance(array, DeviceArray):
-            self._stream.enqueue_copy(tensor.data_ptr(), array.ptr, array.nbytes)
-        else:
-            self._stream.enqueue_upload(tensor.data_ptr(), array, waits_later=waits)
+    def _fill(self, tensors: Sequence[Tensor], inputs: Sequence[Array | None], waits: bool) -> None:
+        """Copy the inputs in. Their owners' streams then wait for that, and not for the run."""
+        stream = self.stream
+        if reads := [array for array in inputs if isinstance(array, DeviceArray)]:
+            stream.before(reads, ())
+        for place, (tensor, array) in enumerate(zip(tensors, inputs, strict=True)):
+            if isinstance(array, DeviceArray):
+                stream.enqueue_copy(tensor.data_ptr(), array.ptr, array.nbytes)
+            elif array is not None and waits:
+                stream.enqueue_upload(tensor.data_ptr(), array, waits_later=True)
+            elif array is not None:
+                self._uploader.enqueue(place, tensor.data_ptr(), array)
+        if reads and not waits:
+            stream.after(reads, ())
 
     def _deliver(
         self, tensor: Tensor, target: Array | None, waits: bool, results: list[Array]
@@ -158,7 +181,7 @@ class GpuRunner(PlanRunner):
         if tensor.device != self._gpu.device:  # a size, or another Python number
             results.append(to_numpy(tensor, always_copy=True))
             return
-        stream, shape = self._stream, tuple(tensor.shape)
+        stream, shape = self.stream, tuple(tensor.shape)
         dtype = dtypes.TORCH.to_numpy(tensor.dtype)
         if target is None or target.shape != shape or target.dtype != dtype:
             # The base class reports a target that does not fit.
@@ -168,7 +191,5 @@ class GpuRunner(PlanRunner):
             stream.enqueue_download(target, tensor.data_ptr())
             return
         stream.before((), (target,))
-        try:
-            stream.enqueue_copy(target.ptr, tensor.data_ptr(), target.nbytes)
-        finally:
-            stream.after((), (target,))
+        stream.enqueue_copy(target.ptr, tensor.data_ptr(), target.nbytes)
+        stream.after((), (target,), waits_later=waits)

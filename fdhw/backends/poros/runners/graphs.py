@@ -18,6 +18,7 @@ from fdhw.backends.poros.runners.tuning import WARM_RUNS
 from fdhw.backends.poros.runners.watching import obstacle_to_capture
 from fdhw.backends.poros.tensors import view_in_numpy
 from fdhw.backends.poros.torch_state import summary
+from fdhw.interrupts import pass_on
 
 logger = logging.getLogger("fdhw.poros")
 
@@ -75,6 +76,7 @@ class Graphs:
         try:
             replay = self._checked_replay(inputs)
         except Exception as error:  # the model still runs without a graph, whatever went wrong
+            pass_on(error)
             self.obstacle = summary(error)
             logger.info("no CUDA graph is used: %s", self.obstacle)
             return None

@@ -5,7 +5,8 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,6 +18,7 @@ from fdhw import cuda, dtypes
 from fdhw.arrays import DeviceArray
 from fdhw.backends.poros.programs.base import NotPossibleError
 from fdhw.backends.poros.tensors import plain
+from fdhw.interrupts import suppress
 from fdhw.shapes import Shape
 
 _POOL_SIZE = 32  # torch deals out this many streams of each priority, round and round
@@ -51,11 +53,20 @@ class TorchCuda:
         """Send this thread's torch work here, and then restore its device and stream."""
         with self._gpu.current():  # torch.cuda.stream would look for the device, twice a call
             previous = torch.cuda.current_stream(self._gpu.index)
-            torch.cuda.set_stream(self._stream)
             try:
+                torch.cuda.set_stream(self._stream)
                 yield
             finally:
                 torch.cuda.set_stream(previous)
+
+    def replay(self, graph: CUDAGraph) -> None:
+        """Launch a graph here, for less than ``current`` costs. The GPU must be current."""
+        previous = torch.cuda.current_stream(self._gpu.index)
+        try:
+            torch.cuda.set_stream(self._stream)
+            graph.replay()
+        finally:
+            torch.cuda.set_stream(previous)
 
     def empty(self, shape: Shape, dtype: np.dtype[np.generic]) -> Tensor:
         """Allocate a tensor of a numpy ``dtype``."""
@@ -86,7 +97,7 @@ class TorchCuda:
             try:
                 with torch.cuda.stream(side):
                     return self._record(work, None if sibling is None else sibling.pool())
-            except Exception:
+            except BaseException:
                 # A capture that breaks leaves torch's random generator believing that it is
                 # still going on. One that ends well puts that right.
                 with suppress(Exception), torch.cuda.stream(side):
@@ -103,14 +114,25 @@ class TorchCuda:
         self, work: Callable[[], list[Tensor]], pool: object
     ) -> tuple[CUDAGraph, list[Tensor]]:
         # Not torch.cuda.graph, which waits for the whole GPU and empties the caller's caches.
-        graph = torch.cuda.CUDAGraph()
+        graph, pool = torch.cuda.CUDAGraph(), pool or torch.cuda.graph_pool_handle()
         with self._gpu.gpu.capturing():  # a free or a wait by fdhw would break the capture
-            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
+                _begin(graph, pool)
                 results = work()
             finally:
-                graph.capture_end()
+                if torch.cuda.is_current_stream_capturing():
+                    self._end(graph, pool)
         return graph, results
+
+    def _end(self, graph: CUDAGraph, pool: object) -> None:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            # Before 2.13 torch's allocator goes on capturing, and then never frees anything.
+            with suppress(RuntimeError):
+                torch._C._cuda_endAllocateToPool(self._gpu.index, pool)
+                torch._C._cuda_releasePool(self._gpu.index, pool)
+            raise
 
     def _own_capture_stream(self) -> torch.cuda.Stream:
         """A graph keeps its capture stream's cuBLAS workspace, so two models cannot share one."""
@@ -123,3 +145,16 @@ class TorchCuda:
         if self._capture_stream is None:
             raise NotPossibleError(f"{_POOL_SIZE} other models on this GPU have graphs")
         return self._capture_stream
+
+
+def _begin(graph: CUDAGraph, pool: object) -> None:
+    """Before 2.11, a capture fails outside inference mode if the first live one began inside it."""
+    begin = partial(graph.capture_begin, pool=pool, capture_error_mode="thread_local")
+    try:
+        with torch.inference_mode(False):
+            begin()
+    except RuntimeError as error:
+        if "inference tensor" not in str(error):
+            raise
+        with torch.inference_mode():
+            begin()

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from fdhw.backends.poros.torch_state import quietly
 
 # Whether these look at the data depends on the type of their indices.
 _INDEXING = {"aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_"}
@@ -28,9 +33,35 @@ def obstacle_to_capture(work: Callable[[], object], device: torch.device) -> str
         if problem := _problem(op, args, pytree.tree_leaves((args, kwargs, result)), device):
             obstacles.append(f"{_name(op)} {problem}")
 
-    with Watcher(note):
+    with _noting_waits(device, obstacles), Watcher(note):
         work()
     return next(iter(obstacles), None)
+
+
+@contextmanager
+def _noting_waits(device: torch.device, obstacles: list[str]) -> Iterator[None]:
+    """Hear of the waits inside kernels, as in ``linalg.inv``, which no operator's tag tells of.
+
+    torch's mode for that is the whole process's, so it is made to warn and not to raise.
+    """
+    if device.type != "cuda":
+        yield
+        return
+    thread, waits = threading.get_ident(), []
+
+    def note(message: Warning | str, *details: object) -> None:
+        if "synchronizing CUDA operation" in str(message) and threading.get_ident() == thread:
+            waits.append("an operator makes the host wait for the device")
+
+    with quietly():
+        warnings.showwarning = note  # type: ignore[assignment]
+        mode = torch.cuda.get_sync_debug_mode()
+        try:
+            torch.cuda.set_sync_debug_mode(mode or "warn")
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    obstacles += waits
 
 
 def picks_direct_kernels(work: Callable[[], object]) -> bool:
