@@ -87,7 +87,7 @@ def stub_kernel(gpu: CudaStub) -> Kernel:
 class _Machine:
     """Logs nothing and checks nothing, so that it costs little."""
 
-    compute = None
+    compute = real_builder = None
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel

@@ -18,10 +18,10 @@ class Raw:
         function = getattr(self.lib, f"cuda{name}")
 
         def call(*arguments):
-            if name.endswith(("Free", "FreeHost", "Destroy")):
-                made = [entry for entry in self._made if entry[1] is not arguments[0]]
-                self._made = made
-            return function(*map(self._pointer, arguments))
+            status = function(*map(self._pointer, arguments))
+            if not status and name.endswith(("Free", "FreeHost", "Destroy", "Unregister")):
+                self._made = [entry for entry in self._made if entry[1] is not arguments[0]]
+            return status
 
         return call
 
@@ -35,6 +35,18 @@ class Raw:
         assert getattr(self, function)(place, *arguments) == 0
         self._made.append((destroy, made := place[0]))
         return made
+
+    def attempt(self, function, destroy, size):
+        """Return the status of an allocation that may be refused."""
+        place = self.ffi.new("void **")
+        if not (status := getattr(self, function)(place, size)):
+            self._made.append((destroy, place[0]))
+        return status
+
+    def register(self, array):
+        if not (status := self.HostRegister(array, array.nbytes, 0)):
+            self._made.append(("HostUnregister", array))
+        return status
 
     def device(self, size=64):
         return self._make("void *", "Malloc", "Free", size)
