@@ -51,13 +51,26 @@ def _with_default_batches(model: str, shapes: Mapping[str, Any]) -> dict[str, An
     if not source.head() or not onnx.recognizes(source.content()):
         raise ModelError(f"{model} is damaged, or is not an ONNX model")
     shapes = dict(shapes)
-    for tensor in onnx.read(source.content(), model).inputs:
-        if tensor.name in shapes or not tensor.shape or -1 not in tensor.shape:
+    file = onnx.read(source.content(), model)
+    bounded = {*shapes, *(label for name in shapes for label in file.axis_names.get(name, ()))}
+    bounded.discard("")
+    for tensor in file.inputs:
+        shape = tensor.shape or ()
+        labels = file.axis_names.get(tensor.name, ("",) * len(shape))
+        free = [axis for axis, size in enumerate(shape) if size < 0 and labels[axis] not in bounded]
+        if tensor.name in shapes or not free:
             continue
-        varies = f"input {tensor.name!r} has shape {shape_text(tensor.shape)}"
-        if -1 in tensor.shape[1:]:
-            raise InputError(f"{varies}: give its range with --shape {tensor.name}=MIN:OPT:MAX")
-        shapes[tensor.name] = ((1, *tensor.shape[1:]),) * 3
+        varies = f"input {tensor.name!r} has shape {shape_text(shape)}"
+        if free != [0] or (-1 in shape[1:] and not labels[0]):
+            raise InputError(
+                f"{varies}: give its range with --shape {tensor.name}=MIN:OPT:MAX"
+                + (labels[free[-1]] and f", or an axis's with --shape {labels[free[-1]]}=1:8:64")
+            )
+        if labels[0]:
+            shapes[labels[0]] = (1, 1, 1)
+            bounded.add(labels[0])
+        else:
+            shapes[tensor.name] = ((1, *shape[1:]),) * 3
         note(f"Warning: {varies} and no --shape, so the engine takes only a batch of 1.")
     return shapes
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 import fdhw
 from fdhw import InputError, Quantization, TensorInfo
@@ -23,6 +25,7 @@ from fdhw.host import HostArray
 from fdhw.shapes import Shape
 
 Options = dict[str, Any]
+Measure = Callable[[HostArray, HostArray], Difference]
 
 # What a reference needs in order to run at all. Options such as --fp16 are what is being tested.
 _FOR_ANY_REFERENCE = (
@@ -34,8 +37,9 @@ _FOR_THE_SAME_BACKEND = ("backend", "device", "library", "network", "cl_path")
 _HELP = f"""Check a model's outputs against a reference. The exit status is 1 on a mismatch.
 
 REFERENCE is another model, or a .npz of outputs. An ONNX reference runs on ONNX Runtime, on the
-CPU. Two values match if they differ by at most atol + rtol * |reference|. A picture is prepared for
-each model, and one that takes plain uint8 is taken to have the mean and std built in.
+CPU. Two values match if they differ by at most atol + rtol * |reference|; with --fp16, the defaults
+suit half precision. A picture is prepared for each model, and one that takes plain uint8 is taken
+to have the mean and std built in.
 
 {inputs.HELP}"""
 
@@ -73,6 +77,12 @@ def compare(
     for name, tolerance in (("--atol", atol), ("--rtol", rtol)):
         if not 0 <= tolerance < math.inf:
             raise InputError(f"{name} must be a finite number from 0 up, not {tolerance}")
+    measure: Measure = partial(comparison.measure, atol=atol, rtol=rtol)
+    tolerances = f"atol {atol:g} and rtol {rtol:g}"
+    origins = set(map(click.get_current_context().get_parameter_source, ("atol", "rtol")))
+    if options.get("fp16") and origins == {ParameterSource.DEFAULT}:
+        measure, tolerances = comparison.measure_half, "the tolerances for fp16"
+        atol = rtol = comparison.HALF_TOLERANCE
     stored = is_npz(reference)
     preparation = Preparation(pictures.take_flags(options), adapts=True)
     differing = pictures.take_flags(options, pictures.REFERENCE_FLAGS)
@@ -100,8 +110,7 @@ def compare(
     if not pairs:
         raise InputError(f"{reference} holds no outputs to compare")
     differences = {
-        name: _measure(ours[name], theirs[other], other, atol, rtol)
-        for name, other in pairs.items()
+        name: _measure(ours[name], theirs[other], other, measure) for name, other in pairs.items()
     }
     unpaired = {
         "model": [name for name in ours if name not in pairs],
@@ -124,7 +133,7 @@ def compare(
         f"Only in the {side}: {', '.join(names)}" for side, names in unpaired.items() if names
     ]
     good = sum(difference.matches for difference in differences.values())
-    verdict = f"{good} of {counted(len(pairs), 'output')} within atol {atol:g} and rtol {rtol:g}"
+    verdict = f"{good} of {counted(len(pairs), 'output')} within {tolerances}"
     return Report(data, [*lines, f"{'Match' if matches else 'MISMATCH'}: {verdict}"], matches)
 
 
@@ -196,13 +205,13 @@ def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, Shape]:
     return {name: tensor.array.shape for name, tensor in tensors.items()}
 
 
-def _measure(ours: Tensor, theirs: Tensor, name: str, atol: float, rtol: float) -> Difference:
+def _measure(ours: Tensor, theirs: Tensor, name: str, measure: Measure) -> Difference:
     if widened(theirs.array).dtype.kind not in "biufc":
         raise InputError(f"the reference's {name!r} holds {theirs.array.dtype}, not numbers")
     # Bare integers beside a quantised tensor are its raw values, such as `fdhw run -o` saves.
     if any(each.quantization is None and each.array.dtype.kind in "iu" for each in (ours, theirs)):
         ours, theirs = Tensor(ours.array), Tensor(theirs.array)
-    return comparison.measure(ours.real(), theirs.real(), atol=atol, rtol=rtol)
+    return measure(ours.real(), theirs.real())
 
 
 def _shown(name: str, other: str, difference: Difference) -> Iterator[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from fdhw.host import HostArray
 from fdhw.shapes import Shape
 
 _MOST_DECADES = 8
+HALF_TOLERANCE = 0.01
+_LEAST_HALF_COSINE = 0.995
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,24 @@ def measure(result: HostArray, reference: HostArray, *, atol: float, rtol: float
         top1_agreement=_top1_agreement(result, reference),
         histogram=_histogram(errors.astype(np.float64)),
     )
+
+
+def measure_half(result: HostArray, reference: HostArray) -> Difference:
+    """Compare the result of computing in float16, whose errors follow the largest values.
+
+    Rounding the weights alone moves a few values much further, at the edges of a steep sigmoid.
+    """
+    if reference.dtype.kind in "biu":
+        return measure(result, reference, atol=0, rtol=0)
+    peak = float(np.abs(reference[np.isfinite(reference)]).max(initial=0))
+    found = measure(result, reference, atol=HALF_TOLERANCE * peak, rtol=HALF_TOLERANCE)
+    if (
+        found.mismatched <= HALF_TOLERANCE * found.count
+        and (found.cosine_similarity or 0) >= _LEAST_HALF_COSINE
+        and measure(result, reference, atol=np.inf, rtol=0).matches
+    ):
+        return replace(found, matches=True, problem=None)
+    return found
 
 
 def _problem(count: int, too_far: int, nans: int, infinities: int) -> str | None:

@@ -148,8 +148,7 @@ class Runtime:
         except DriverError as error:
             advice = {
                 self.lib.cudaErrorInsufficientDriver: (
-                    "install an NVIDIA driver as new as it, or for a CUDA 12 driver "
-                    "fdhw's 'cuda12' extra"
+                    "install an NVIDIA driver for CUDA 12 or later, and fdhw's 'cuda' extra"
                 ),
                 self.lib.cudaErrorInitializationError: "a forked child cannot use CUDA",
             }.get(error.code, "check nvidia-smi and CUDA_VISIBLE_DEVICES")

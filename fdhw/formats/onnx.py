@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fdhw.errors import InputError, ModelError
-from fdhw.info import TensorInfo
+from fdhw.info import ModelInfo, NetworkInfo, TensorInfo
 
 # TensorProto.DataType. The rest are strings and packed types, which no array here can hold.
 _DTYPES = {
@@ -24,6 +24,9 @@ _DTYPES = {
     20: "float8_e5m2fnuz",
     24: "float8_e8m0fnu",
 }
+
+_STRING = 8
+_CONTAINERS = {4: "a sequence", 5: "a map", 8: "a sparse tensor", 9: "an optional"}  # TypeProto
 
 # Field numbers of onnx.proto.
 _IR_VERSION, _GRAPH, _PROPERTIES = 1, 7, 14  # ModelProto
@@ -56,6 +59,13 @@ class OnnxFile:
     properties: dict[str, str]
     weight_files: tuple[str, ...]
     axis_names: dict[str, tuple[str, ...]]  # as in NetworkInfo
+    other_types: dict[str, str]  # such as "a sequence", for what no array of numbers can hold
+
+    def describe(self) -> ModelInfo:
+        """Return what ``fdhw.inspect`` shows."""
+        network = NetworkInfo(self.inputs, self.outputs, axis_names=self.axis_names)
+        others = {f"type of {name}": kind for name, kind in self.other_types.items()}
+        return ModelInfo("onnx", {self.name or "main": network}, metadata=self.properties | others)
 
 
 def recognizes(content: memoryview) -> bool:
@@ -79,18 +89,21 @@ def read(content: memoryview, what: str) -> OnnxFile:
         graph = _graph(content)
         weights = {_text(tensor, _TENSOR_NAME) for tensor in _messages(graph, _INITIALIZER)}
         inputs = map(_tensor_info, _messages(graph, _INPUT))
-        labels = {
-            _text(value, 1): tuple(map(_axis_name, _axes(value)))
+        values = {
+            name: value
             for field in (_INPUT, _OUTPUT)
             for value in _messages(graph, field)
+            if (name := _text(value, 1)) not in weights
         }
+        labels = {name: tuple(map(_axis_name, _axes(value))) for name, value in values.items()}
         return OnnxFile(
             _text(graph, _GRAPH_NAME),
             tuple(info for info in inputs if info.name not in weights),
             tuple(map(_tensor_info, _messages(graph, _OUTPUT))),
             _pairs(content, _PROPERTIES),
             tuple(sorted(set(_weight_files(content, "model")))),
-            {name: each for name, each in labels.items() if any(each) and name not in weights},
+            {name: each for name, each in labels.items() if any(each)},
+            {name: kind for name, value in values.items() if (kind := _other_type(value))},
         )
 
 
@@ -126,6 +139,16 @@ def _graph(model: memoryview) -> memoryview:
 def _tensor_type(value_info: memoryview) -> memoryview | None:
     kind = _message(value_info, 2)
     return None if kind is None else _message(kind, 1)
+
+
+def _other_type(value_info: memoryview) -> str | None:
+    if (tensor := _tensor_type(value_info)) is None:
+        fields = _fields(_message(value_info, 2) or memoryview(b""))
+        return next((_CONTAINERS[number] for number, _ in fields if number in _CONTAINERS), None)
+    code = _number(tensor, 1)
+    if code <= 0 or code in _DTYPES:
+        return None
+    return "a tensor of strings" if code == _STRING else f"a packed tensor (ONNX type {code})"
 
 
 def _axes(value_info: memoryview) -> Iterator[memoryview]:

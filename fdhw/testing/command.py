@@ -48,6 +48,9 @@ def _size(context: click.Context, parameter: click.Parameter, text: str) -> int:
     type=click.Choice(["10", "11", "rtx"]),
     help="Which TensorRT to stand in for; 11 by default.",
 )
+@click.option(
+    "--real-builder", is_flag=True, help="Also build each ONNX model with the real TensorRT-RTX."
+)
 def _command(
     kind: str,
     command: Sequence[str],
@@ -56,6 +59,7 @@ def _command(
     leaks: bool,
     recording: str | None,
     flavor: str | None,
+    real_builder: bool,
 ) -> NoReturn:
     """Run COMMAND and its children on a stub of a vendor's libraries, with no hardware.
 
@@ -68,8 +72,8 @@ def _command(
     """
     if recording and kind == "cuda":
         raise click.UsageError("--recording holds a model's outputs, for sophgo or tensorrt")
-    if flavor and kind != "tensorrt":
-        raise click.UsageError("--flavor is for tensorrt")
+    if (flavor or real_builder) and kind != "tensorrt":
+        raise click.UsageError(f"{'--flavor' if flavor else '--real-builder'} is for tensorrt")
     with ExitStack() as run:
         folder = Path(run.enter_context(tempfile.TemporaryDirectory(prefix="fdhw-stub-")))
         (path := folder / "journal").touch()
@@ -87,6 +91,7 @@ def _command(
                 journal=path,
                 recording=recording,
                 flavor=flavor or "11",
+                real_builder=int(real_builder),
             )
         except Error as error:
             raise click.ClickException(str(error)) from None

@@ -51,7 +51,10 @@ def _new_stub() -> Stub:
         )
     devices, memory = (int(os.environ[f"FDHW_STUB_{name}"]) for name in ("DEVICES", "MEMORY"))
     if kind() == "tensorrt":
-        return testing.stub_tensorrt(devices, memory, False, flavor=os.environ["FDHW_STUB_FLAVOR"])
+        flavor, real = os.environ["FDHW_STUB_FLAVOR"], os.environ.get("FDHW_STUB_REAL_BUILDER")
+        return testing.stub_tensorrt(
+            devices, memory, False, flavor=flavor, real_builder=real == "1"
+        )
     make = testing.stub_cuda if kind() == "cuda" else testing.stub_sophgo
     return make(devices=devices, memory=memory, log=False)
 

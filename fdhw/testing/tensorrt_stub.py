@@ -8,6 +8,8 @@ from types import ModuleType
 from typing import ClassVar
 
 from fdhw import libraries
+from fdhw.backends.tensorrt import library
+from fdhw.options import flag
 from fdhw.testing.compute import Compute
 from fdhw.testing.cuda import FILE, CudaStub
 from fdhw.testing.tensorrt import basics, module
@@ -24,9 +26,14 @@ class TensorRTStub(CudaStub):
     _failures: ClassVar[Mapping[str, int]] = {**CudaStub._failures, **basics.FALLIBLE}
     _other_functions: ClassVar[Collection[str]] = (*CudaStub._other_functions, *basics.QUERIES)
 
-    def __init__(self, devices: int, memory: int, log: bool, flavor: str) -> None:
+    def __init__(
+        self, devices: int, memory: int, log: bool, flavor: str, real_builder: bool = False
+    ) -> None:
+        real = None
+        if flag("real_builder", real_builder):
+            real = library.flavor_of(library.import_module(["tensorrt_rtx"]))
         super().__init__(FILE, devices=devices, memory=memory, log=log)
-        self._module = module.new_module(_Machine(self), flavor)
+        self._module = module.new_module(_Machine(self, real), flavor)
         self._builds: list[None] = []
 
     @property
@@ -48,8 +55,8 @@ class TensorRTStub(CudaStub):
 class _Machine:
     """What the module runs on."""
 
-    def __init__(self, stub: TensorRTStub) -> None:
-        self._stub = stub
+    def __init__(self, stub: TensorRTStub, real_builder: library.Flavor | None) -> None:
+        self._stub, self.real_builder = stub, real_builder
         self.read, self.write, self.is_capturing = stub.read, stub.write, stub.is_capturing
         self.call, self.report = stub._python_call, stub._report
 
@@ -84,10 +91,16 @@ class _Machine:
 
 
 def stub_tensorrt(
-    devices: int = 1, memory: int = 8 << 30, log: bool = True, *, flavor: str = "11"
+    devices: int = 1,
+    memory: int = 8 << 30,
+    log: bool = True,
+    *,
+    flavor: str = "11",
+    real_builder: bool = False,
 ) -> TensorRTStub:
     """Stand in for CUDA and for TensorRT ``"10"``, ``"11"`` or ``"rtx"``, in a ``with`` block.
 
     It computes an ONNX model on the CPU, deferred on the stream, unless ``compute`` is set.
+    With ``real_builder``, a model must also parse and build on the real TensorRT-RTX.
     """
-    return TensorRTStub(devices, memory, log, flavor)
+    return TensorRTStub(devices, memory, log, flavor, real_builder)

@@ -6,9 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import fdhw
 from fdhw import testing
 from fdhw.formats import engine
 from tests.support import DIGITS, digits_test_set
+from tests.tensorrt.models import model
 
 ONNX = DIGITS / "digits.onnx"
 RANGE = ("--shape", "image=1x1x8x8:4x1x8x8:16x1x8x8")
@@ -93,3 +95,21 @@ def test_poros(cli):
     (output,) = cli.json("run", "m.pt", "a64.npy", "b.npy", *prewarm, *cpu)["outputs"]
     assert (output["dtype"], output["values"]) == ("float32", [8, 7])
     assert "--prewarm takes" in cli.error("run", "m.pt", "--prewarm", "set.npz,a.npy")
+
+
+def test_compare_passes_a_good_fp16_result_unless_it_is_given_tolerances(cli, stub_tensorrt):
+    command = ("compare", ONNX, ONNX, "digits.npy", "--fp16")
+    assert "Match: 1 of 1 output within the tolerances for fp16" in cli(*command).stdout
+    assert "MISMATCH" in cli(*command, "--atol", 1e-5, status=1).stdout
+
+
+def test_axes_are_shown_and_bounded_by_name(cli, stub_tensorrt):
+    text = "g (float[n,seq] a, float[n,seq] b) => (float[n,seq] y) { y = Mul(a, b) }"
+    Path("m.onnx").write_bytes(model(text))
+    assert cli("inspect", "m.onnx").stdout.count("[n, seq]") == 3
+    assert "--shape seq=1:8:64" in cli.error("build", "m.onnx")
+    for flags, most in ([], 1), (["--shape", "n=1:2:4"], 4):
+        cli("build", "m.onnx", "--shape", "seq=1:8:16", *flags)
+        assert fdhw.inspect("m.engine").networks["main"].stages == (
+            dict.fromkeys("ab", (most, 16)),
+        )

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from fdhw import InputError
-from fdhw.cli.comparison import Bin, measure, pair
+from fdhw.cli.comparison import Bin, measure, measure_half, pair
 
 NAN, INF = math.nan, math.inf
 
@@ -95,3 +95,14 @@ def test_spare_arrays_are_told_apart_by_shape_or_not_at_all():
     assert pair({"out": (4, 10)}, {"label": (4,), "probs": (4, 10)}) == {"out": "probs"}
     with pytest.raises(InputError, match="cannot pair"):
         pair({"out": (4, 10)}, {"logits": (4, 10), "probs": (4, 10)})
+
+
+@pytest.mark.parametrize(
+    ("count", "value", "matches"),
+    [(1000, 10.15, True), (5, 7, True), (50, 7, False), (1, 300, False), (1, np.inf, False)],
+)
+def test_half_precision_may_move_a_few_values_but_not_many_or_far(count, value, matches):
+    result, reference = np.full(1000, 10.0), np.full(1000, 10.0)
+    result[:count] = value
+    assert measure_half(result, reference).matches == matches
+    assert not measure_half(np.int64([1000]), np.int64([1001])).matches

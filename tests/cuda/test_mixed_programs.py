@@ -159,7 +159,9 @@ class Program:
 
 PLACES = st.sampled_from(range(SLOTS))
 NAMES = [name for name in vars(Program) if not name.startswith("_")]
-STEPS = st.tuples(st.sampled_from([*NAMES, "switch_stream"]), PLACES, PLACES, st.sampled_from(range(8)))
+STEPS = st.tuples(
+    st.sampled_from([*NAMES, "switch_stream"]), PLACES, PLACES, st.sampled_from(range(8))
+)
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,7 @@
 """Finding the library, and what happens at a fork and at exit."""
 
+import subprocess
+
 import pytest
 
 import fdhw
@@ -80,3 +82,24 @@ def test_a_fork_and_an_exit_with_everything_alive(library):
     """
     process = run_python(code, env={"FDHW_CUDART": str(STUB)} if library == "stub" else None)
     assert (process.stdout, process.stderr) == ("0 1.0 2.0 False\n", "")
+
+
+@pytest.mark.parametrize(("driver", "chosen"), [(12080, "libcudart.so.12"), (13000, "so.13")])
+def test_the_runtime_is_the_first_that_the_driver_can_run(tmp_path, driver, chosen):
+    (folder := tmp_path / "nvidia" / "cuda_runtime" / "lib").mkdir(parents=True)
+    for major in (12, 13):
+        source = f"""
+        int cudaRuntimeGetVersion(int *version) {{ *version = {major}000; return 0; }}
+        int cudaDriverGetVersion(int *version) {{ *version = {driver}; return 0; }}
+        """
+        command = ["cc", "-shared", "-xc", "-", "-o", folder / f"libcudart.so.{major}"]
+        subprocess.run(command, input=source, text=True, check=True)
+    code = """
+    import sys, types, cuda.pathfinder
+    from fdhw.cuda import runtime
+    sys.path.insert(0, sys.argv[1])
+    newest = types.SimpleNamespace(abs_path=sys.argv[2])
+    cuda.pathfinder.load_nvidia_dynamic_lib = lambda name: newest
+    print(runtime._find())
+    """
+    assert run_python(code, tmp_path, folder / "libcudart.so.13").stdout.strip().endswith(chosen)

@@ -1,7 +1,5 @@
 """The options of the ONNX Runtime backend."""
 
-
-
 from __future__ import annotations
 
 from dataclasses import dataclass

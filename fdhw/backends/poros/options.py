@@ -1,7 +1,5 @@
 """What a caller asks of the compiler, and what it decided."""
 
-
-
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping

@@ -1,7 +1,5 @@
 """The Sophgo backend's options."""
 
-
-
 from __future__ import annotations
 
 import os

@@ -146,9 +146,7 @@ class TensorRTBackend(Backend):
     def describe(cls, source: Source) -> ModelInfo:
         content = source.content()
         if not engine_format.recognizes(content):
-            model = onnx_format.read(content, str(source))
-            network = NetworkInfo(model.inputs, model.outputs, axis_names=model.axis_names)
-            return ModelInfo("onnx", {model.name or "main": network}, metadata=model.properties)
+            return onnx_format.read(content, str(source)).describe()
         file = engine_format.read(content, str(source))
         with Device(0) as device, device.setting_up():
             engine = Engine(library.current(), file.plan, str(source))
@@ -346,6 +344,7 @@ def _read(source: Source, options: BuildOptions) -> OnnxSource | engine_format.E
             raise ModelError(f"{source} is damaged, or neither ONNX nor a TensorRT engine")
         return OnnxSource(source)
     for option, default in vars(BuildOptions(plugins=options.plugins)).items():
-        if getattr(options, option) != default:
+        value = getattr(options, option)
+        if value != default and (option, value) != ("workspace", 2**30):  # a released default
             raise InputError(f"{option} is an option for building, but {source} is already built")
     return engine_format.read(content, str(source))

@@ -34,7 +34,8 @@ class Engine:
         self.runtime = flavor.new("Runtime")
         self.runtime.engine_host_code_allowed = allow_host_code
         # A plan from behind a header is copied: NVIDIA promises nothing for a misaligned one.
-        native = self.native = self.runtime.deserialize_cuda_engine(bytes(plan))
+        with library.deferring_interrupts():
+            native = self.native = self.runtime.deserialize_cuda_engine(bytes(plan))
         if native is None:
             raise _refusal(f"{flavor} cannot load {title}")
         names = [native.get_tensor_name(place) for place in range(native.num_io_tensors)]
@@ -80,7 +81,8 @@ class Engine:
             library.take_errors()
             is_first = not self._settings
             self._settings = self._settings or self._new_settings()
-            context = self.native.create_execution_context(self._settings[0])
+            with library.deferring_interrupts():  # RTX compiles here
+                context = self.native.create_execution_context(self._settings[0])
         required(context, "create_execution_context")
         # The bindings keep a context's engine alive, but not its runtime config and cache.
         weakref.finalize(context, len, self._settings).atexit = False

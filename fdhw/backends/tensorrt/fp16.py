@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fdhw.backends.tensorrt.library import logger
-from fdhw.backends.tensorrt.onnx import OnnxSource, Proto, graphs_in, read_weights
+from fdhw.backends.tensorrt.onnx import OnnxSource, Proto, graphs_in, import_onnx, read_weights
 from fdhw.backends.tensorrt.precision import (
     RESIZES,
     SHAPE_QUERIES,
@@ -22,7 +22,7 @@ from fdhw.backends.tensorrt.precision import (
     Kind,
     kind_of_constant,
 )
-from fdhw.errors import InputError, ModelError, UnavailableError
+from fdhw.errors import InputError, ModelError
 from fdhw.host import HostArray
 from fdhw.interrupts import pass_on
 
@@ -32,7 +32,7 @@ _SINGLE, _HALF = 1, 10  # TensorProto.DataType
 @contextmanager
 def converted(source: OnnxSource, keep: Sequence[str] = ()) -> Iterator[tuple[bytes, Path | None]]:
     """Give the model in float16, and its path if any. ``keep`` is the ``keep_fp32`` option."""
-    onnx = _import_onnx()
+    onnx = import_onnx("fp16=True")
     with tempfile.TemporaryDirectory(prefix="fdhw-") as folder:
         path = None
         try:
@@ -244,12 +244,3 @@ def _remove(field: Proto, is_unwanted: Callable[[Proto], bool]) -> None:
     for place in reversed(range(len(field))):
         if is_unwanted(field[place]):
             del field[place]
-
-
-def _import_onnx() -> Proto:
-    try:
-        import onnx
-        import onnx.inliner
-    except ImportError as error:
-        raise UnavailableError(f"fp16=True needs the onnx package: {error}") from error
-    return onnx

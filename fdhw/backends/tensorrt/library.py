@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import ctypes
 import importlib
+import inspect
 import logging
 import os
 import re
 import signal
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from types import FrameType
 from typing import Any, SupportsInt
 
 from fdhw import libraries
@@ -30,6 +32,14 @@ _TURING = (7, 5)
 # By ILogger.Severity: INTERNAL_ERROR, ERROR, WARNING, INFO, VERBOSE.
 _LEVELS = (logging.CRITICAL, logging.ERROR, logging.WARNING, logging.INFO, logging.DEBUG)
 _OUT_OF_MEMORY = re.compile("out ?of ?memory|cudaErrorMemoryAllocation", re.IGNORECASE)
+
+# Those whose handlers raise: Ctrl-C, timeouts and requests to stop.
+_SIGNALS = [
+    number
+    for number in signal.Signals
+    if re.fullmatch("SIG(INT|TERM|HUP|QUIT|ALRM|VTALRM|PROF|USR1|USR2|ABRT)", number.name)
+]
+_Handler = Callable[[int, FrameType | None], object]
 
 _lock = threading.Lock()
 
@@ -150,7 +160,7 @@ class Flavor:
 
 def current(plugins: Iterable[Path] = ()) -> Flavor:
     """Return the TensorRT that a newly loaded model uses, with ``plugins`` registered."""
-    return flavor_of(libraries.substitute_for("tensorrt") or _import(), plugins)
+    return flavor_of(libraries.substitute_for("tensorrt") or import_module(), plugins)
 
 
 def flavor_of(trt: TrtObject, plugins: Iterable[Path] = ()) -> Flavor:
@@ -169,11 +179,13 @@ def installation() -> Installation:
     return current().installation
 
 
-def _import() -> TrtObject:
-    chosen = os.environ.get(_VARIABLE)
-    if chosen and chosen not in _MODULES:
-        raise UnavailableError(f"{_VARIABLE} must be {' or '.join(_MODULES)}, not {chosen!r}")
-    names = (chosen,) if chosen else _MODULES
+def import_module(names: Sequence[str] = ()) -> TrtObject:
+    """Return the first real module of ``names``, by default the one that the user prefers."""
+    if not names:
+        chosen = os.environ.get(_VARIABLE)
+        if chosen and chosen not in _MODULES:
+            raise UnavailableError(f"{_VARIABLE} must be {' or '.join(_MODULES)}, not {chosen!r}")
+        names = (chosen,) if chosen else _MODULES
     for name in names:
         try:
             module = importlib.import_module(name)
@@ -217,22 +229,38 @@ def _new_logger(trt: TrtObject) -> TrtObject:
 
 @contextmanager
 def deferring_interrupts() -> Iterator[list[BaseException]]:
-    """Give a list of exceptions, the first of which is raised on leaving. Ctrl-C goes there.
+    """Give a list of exceptions, the first of which is raised on leaving. Signals' go there.
 
     During a long call, Python runs only in TensorRT's callbacks, whose exceptions it discards.
     """
     caught: list[BaseException] = []
-    takes_over = (
-        threading.current_thread() is threading.main_thread()
-        and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    )
-    if takes_over:
-        signal.signal(signal.SIGINT, lambda *_: caught.append(KeyboardInterrupt()))
-    try:
-        yield caught
-    finally:
-        if takes_over:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
+    is_over = False
+
+    def deferring(handler: _Handler) -> _Handler:
+        def handle(number: int, _: FrameType | None) -> None:
+            try:
+                handler(number, inspect.currentframe())  # by which pass_on knows a handler
+            except BaseException as error:
+                if is_over:  # an interruption kept this from being removed
+                    raise
+                caught.append(error)
+
+        return handle
+
+    def restore(number: int, handler: _Handler, wrapper: _Handler) -> None:
+        if signal.getsignal(number) is wrapper:  # a handler may install another
+            signal.signal(number, handler)
+
+    with ExitStack() as undo:
+        try:
+            is_main = threading.current_thread() is threading.main_thread()
+            for number in _SIGNALS if is_main else ():
+                if callable(handler := signal.getsignal(number)):
+                    undo.callback(restore, number, handler, wrapper := deferring(handler))
+                    signal.signal(number, wrapper)
+            yield caught
+        finally:
+            is_over = True
     if caught:
         take_errors()
         raise caught[0]

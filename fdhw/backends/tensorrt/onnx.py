@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from fdhw.errors import ModelError
-from fdhw.formats import onnx
+from fdhw.errors import ModelError, UnavailableError
+from fdhw.formats import onnx as onnx_format
 from fdhw.sources import Source
 
 Proto = Any  # the onnx package, or one of its messages: it is optional, so it has no types here
@@ -19,9 +19,11 @@ class OnnxSource:
 
     def __init__(self, source: Source) -> None:
         self.title = str(source)
-        self.file = onnx.read(source.content(), self.title)
-        self.data = onnx.without_placeholder_names(source.content(), self.title)
+        self.file = onnx_format.read(source.content(), self.title)
+        self.data = onnx_format.without_placeholder_names(source.content(), self.title)
         self.path = None if source.path is None else source.path.absolute()
+        for name, kind in self.file.other_types.items():
+            raise ModelError(f"{name!r} of {self.title} is {kind}, not a tensor of numbers")
         for info in self.file.inputs:
             if info.dtype is None:
                 raise ModelError(f"input {info.name!r} of {self.title} is not a tensor of numbers")
@@ -52,6 +54,15 @@ class OnnxSource:
             status = path.stat()
             stamps.append((status.st_size, status.st_mtime_ns))
         return stamps
+
+
+def import_onnx(user: str) -> Proto:
+    """Return the ``onnx`` package, which ``user`` needs."""
+    try:
+        import onnx.inliner
+    except ImportError as error:
+        raise UnavailableError(f"{user} needs the onnx package: {error}") from error
+    return onnx
 
 
 def graphs_in(graph: Proto) -> Iterator[Proto]:

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+from fdhw.backends.tensorrt.library import Flavor
 from fdhw.host import HostArray
 from fdhw.testing.compute import Compute
 
@@ -99,6 +100,8 @@ class IOutputAllocator:
 
 class Machine(Protocol):
     """What the module runs on."""
+
+    real_builder: Flavor | None
 
     @property
     def compute(self) -> Compute: ...

@@ -11,6 +11,7 @@ from fdhw import dtypes
 from fdhw.backends.tensorrt.profiles import Profile
 from fdhw.errors import InputError
 from fdhw.info import TensorInfo
+from fdhw.interrupts import pass_on
 from fdhw.ranges import Bounds
 from fdhw.shapes import fits
 from fdhw.testing.tensorrt import graphs
@@ -27,6 +28,7 @@ from fdhw.testing.tensorrt.basics import (
 )
 from fdhw.testing.tensorrt.caches import ITimingCache
 from fdhw.testing.tensorrt.plans import StubPlan
+from fdhw.testing.tensorrt.real_builder import RealNetwork
 
 _PHASE, _STEPS = "Building engine", 3
 _STRONGLY_TYPED_IN_10 = 2  # no other flavour has a flag that it forbids
@@ -64,6 +66,7 @@ class INetworkDefinition(Closable):
     def __init__(self, flags: int) -> None:
         self._strongly_typed = bool(flags & _STRONGLY_TYPED_IN_10)
         self._graph: Any = None
+        self._real: RealNetwork | None = None
 
     @property
     def num_inputs(self) -> int:
@@ -85,7 +88,8 @@ class ParserError:
     """Why a model did not parse."""
 
     _reason: str
-    _node: Any
+    _operator: str
+    _name: str
 
     def desc(self) -> str:
         return self._reason
@@ -94,14 +98,14 @@ class ParserError:
         return self._reason
 
     def node_name(self) -> str:
-        return str(self._node.name) if self._node else ""
+        return self._name
 
     def node_operator(self) -> str:
-        return str(self._node.op_type) if self._node else ""
+        return self._operator
 
 
 class OnnxParser(Part):
-    """Takes every standard operator, which the real parser does not."""
+    """Takes every standard operator, unless the stub is to ask the real parser."""
 
     def __init__(self, network: INetworkDefinition, logger: Any) -> None:
         self._network, self._logger = network, logger
@@ -117,9 +121,12 @@ class OnnxParser(Part):
     @fallible(False)
     def parse(self, model: bytes, path: str | None = None) -> bool:
         try:
-            self._network._graph = graphs.graph_of(graphs.load(bytes(model), path))
+            flavor, data = self._machine.real_builder, bytes(model)
+            real = self._network._real = flavor and RealNetwork(flavor, data, path)
+            shape_tensors = None if real is None else real.shape_tensors
+            self._network._graph = graphs.graph_of(graphs.load(data, path), shape_tensors)
         except graphs.Unsupported as error:
-            self._errors.append(ParserError(str(error), error.node))
+            self._errors.append(ParserError(str(error), error.operator, error.name))
             raise Refusal(error) from None
         return True
 
@@ -128,6 +135,7 @@ class OnnxParser(Part):
         try:
             data = Path(model).read_bytes()
         except OSError as error:
+            pass_on(error)
             raise Refusal(f"Could not open {model}: {error.strerror}") from None
         return self.parse(data, model)
 
@@ -229,6 +237,9 @@ class Builder(Part):
         if network._strongly_typed and "FP16" in config._flags:
             raise Refusal("The FP16 flag is not allowed for a strongly typed network")
         profiles = [_checked(graph, each) for each in config._profiles or [IOptimizationProfile()]]
+        for profile in profiles:
+            if network._real is not None:
+                network._real.check_builds(profile)
         if config.progress_monitor is not None:
             _report_progress(config.progress_monitor)
         self._machine.count_build()

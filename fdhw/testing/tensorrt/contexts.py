@@ -13,6 +13,7 @@ import numpy as np
 
 from fdhw.host import HostArray
 from fdhw.info import TensorInfo
+from fdhw.interrupts import pass_on
 from fdhw.shapes import Shape
 from fdhw.testing import compute as computing
 from fdhw.testing.records import StubViolation
@@ -321,6 +322,7 @@ def outputs_for(
             plan.signature.check_named_axes(shapes)
             sizes = engine._graph.output_shapes(shapes, values)
         except Exception as error:  # the evaluator's own type
+            pass_on(error)
             raise Refusal(f"Shape calculation failed: {error}") from None
     return [
         TensorInfo(info.name, info.shape or (-1,) * len(shape), info.dtype)

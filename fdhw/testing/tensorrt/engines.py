@@ -5,9 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import SupportsBytes
 
+import numpy as np
+
+from fdhw.backends.tensorrt import profiles
+from fdhw.info import TensorInfo
+from fdhw.shapes import Shape
 from fdhw.testing.tensorrt import graphs
 from fdhw.testing.tensorrt.basics import (
     DataType,
@@ -86,7 +91,9 @@ class ICudaEngine(Part):
     def __init__(self, runtime: Runtime, plan: StubPlan) -> None:
         self._adopt(runtime)
         self._plan, self._is_rtx = plan, runtime._is_rtx
-        self._graph = graphs.graph_of(plan.onnx) if plan.onnx else None
+        self._graph = (
+            graphs.graph_of(plan.onnx, plan.signature.shape_tensors) if plan.onnx else None
+        )
         self._device = self._machine.current_device()
         self._inputs = {info.name: info for info in plan.signature.inputs}
         self._outputs = {info.name: info for info in plan.signature.outputs}
@@ -111,25 +118,33 @@ class ICudaEngine(Part):
 
     @logged
     def get_tensor_shape(self, name: str) -> Dims | InvalidDims:
-        if self._graph and name in self._inputs and name not in self._plan.signature.shape_tensors:
-            bounds = self._plan.profiles[0][name]
-            if self.num_optimization_profiles == 1:  # the builder folds an axis with one size
-                return Dims(
-                    a if a == b else -1 for a, b in zip(bounds.min, bounds.max, strict=True)
-                )
-        if self._graph and name in self._outputs and self.num_optimization_profiles == 1:
-            return self._folded_outputs[name]
-        return dims_of(self._tensors[name]) if name in self._tensors else InvalidDims()
+        return dims_of(self._folded[name]) if name in self._tensors else InvalidDims()
 
     @cached_property
-    def _folded_outputs(self) -> dict[str, Dims | InvalidDims]:
-        """Where the profile fixes every input, the outputs are fixed too."""
-        profile, infos = self._plan.profiles[0], list(self._outputs.values())
-        is_fixed = all(bounds.min == bounds.max for bounds in profile.values())
-        if is_fixed and not self._plan.signature.shape_tensors:
+    def _folded(self) -> dict[str, TensorInfo]:
+        """The builder fixes an axis that has one size in all profiles, and what follows from it."""
+        if self._graph is None:
+            return self._tensors
+        signature, spans = self._plan.signature, reduce(profiles.union, self._plan.profiles)
+        shapes = {
+            name: tuple(a if a == b else -1 for a, b in zip(each.min, each.max, strict=True))
+            for name, each in spans.items()
+        }
+        is_fixed = all(each.min == each.max for each in spans.values())
+        values = {}
+        for name in signature.shape_tensors:
+            info = self._inputs[name]
+            shapes[name] = info.shape or ()
+            values[name] = np.array(spans[name].min, info.dtype).reshape(shapes[name])
+        found: dict[str, Shape | None] = dict(shapes)
+        for info, shape in zip(signature.outputs, self._graph.inferred(shapes), strict=True):
+            found[info.name] = info.shape
+            if shape and info.shape and len(shape) == len(info.shape):
+                found[info.name] = tuple(map(max, shape, info.shape))
+        if is_fixed and any(shape is None or -1 in shape for shape in found.values()):
             with suppress(Refusal):
-                infos = outputs_for(self, {name: each.min for name, each in profile.items()}, {})
-        return {info.name: dims_of(info) for info in infos}
+                found |= {info.name: info.shape for info in outputs_for(self, shapes, values)}
+        return {name: TensorInfo(name, found[name], i.dtype) for name, i in self._tensors.items()}
 
     @logged
     def get_tensor_dtype(self, name: str) -> DataType:
