@@ -122,10 +122,13 @@ int bm_get_devid(bm_handle_t handle);
 bm_status_t bm_get_chipid(bm_handle_t handle, unsigned int *chipid);
 bm_status_t bm_get_driver_version(bm_handle_t handle, int *version);
 bm_status_t bm_get_stat(bm_handle_t handle, bm_dev_stat_t *stat);
+bm_status_t bm_get_chip_temp(bm_handle_t handle, unsigned int *celsius);
 bm_status_t bm_get_misc_info(bm_handle_t handle, bm_misc_info_t *info);
 
 /* bmlib: memory */
 bm_status_t bm_malloc_device_byte(bm_handle_t handle, bm_device_mem_t *mem, unsigned int size);
+bm_status_t bm_malloc_device_byte_heap(bm_handle_t handle, bm_device_mem_t *mem, int heap,
+                                       unsigned int size);
 void bm_free_device(bm_handle_t handle, bm_device_mem_t mem);
 bm_status_t bm_memcpy_s2d_partial(bm_handle_t handle, bm_device_mem_t dst, void *src,
                                   unsigned int size);
@@ -175,6 +178,7 @@ bool bmrt_launch_tensor_multi_cores(void *runtime, const char *network, const bm
                                     int core_num);
 
 /* Only in some releases. */
+bm_status_t bm_get_tpu_scalar_num(bm_handle_t handle, unsigned int *cores);
 bool bmrt_pre_alloc_neuron_multi_cores(void *runtime, const char *network, int stage,
                                        const int *cores, int core_num);
 bool bmrt_get_bmodel_data_info(const void *data, size_t size, bm_memory_needs_t *needs);

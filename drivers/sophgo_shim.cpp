@@ -7,7 +7,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cerrno>
 #include <chrono>
 #include <csetjmp>
 #include <cstdio>
@@ -80,7 +79,7 @@ uint64_t this_thread() {  // unlike a pthread_t, this is not passed on to a late
 }
 
 int fail(const char *function, int status, const char *detail = "") {
-    last_failure = {function, status, errno, {}};
+    last_failure = {function, status, {}};
     snprintf(last_failure.detail, sizeof last_failure.detail, "%s", detail);
     return 1;
 }
@@ -99,7 +98,6 @@ int outcome(const char *function, bm_status_t status) { return status ? fail(fun
 template <class Call>
 int guarded(Card &card, const char *function, Call call) {
     if (is_hung(card)) return fail(function, 0);
-    errno = 0;
     try {
         return outcome(function, call());
     } catch (abi::__forced_unwind &) {

@@ -20,7 +20,6 @@ extern "C" {
 typedef struct {
     const char *function;
     int status; /* 0 where the function gives none */
-    int error_number;
     char detail[256];
 } fdhw_sophgo_failure_t;
 

@@ -8,6 +8,7 @@
 
 #define STUB_SOPHGO_LOAD 1    /* with a stub_load_t */
 #define STUB_SOPHGO_COMPUTE 2 /* with a stub_compute_t */
+#define STUB_SOPHGO_THROW -1  /* an injected status, which makes the call throw */
 
 typedef struct {
     const char *name;
@@ -25,6 +26,8 @@ typedef struct {
     bool dynamic, fixed_outputs;
     int cores, chip_cores, addr_mode;
     int input_num, output_num, stage_num;
+    uint64_t scratch_bytes;
+    uint64_t weights_bytes, weights_key; /* of the whole file; equal keys are loaded once */
     const stub_tensor_t *tensors; /* the inputs and then the outputs, of each stage in turn */
 } stub_network_t;
 

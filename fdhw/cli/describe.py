@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import click
@@ -11,6 +12,7 @@ import fdhw
 from fdhw.cli.command import Command, Report
 from fdhw.cli.simulator import install_on_first_use
 from fdhw.cli.text import shape_text, size_text, table
+from fdhw.shapes import Shape
 
 _LONGEST_VALUE = 200
 
@@ -56,16 +58,30 @@ def _network(network: fdhw.NetworkInfo) -> Iterator[str]:
             role,
             tensor.name,
             "any dtype" if tensor.dtype is None else tensor.dtype,
-            shape_text(tensor.shape),
+            _named_shape(tensor.shape, network.axis_names.get(tensor.name, ())),
             _quantization(tensor.quantization),
         )
         for role, tensors in (("input", network.inputs), ("output", network.outputs))
         for tensor in tensors
     ]
     yield from table(rows, 2)
-    for number, stage in enumerate(network.stages):
-        shapes = ", ".join(f"{name} {shape_text(shape)}" for name, shape in stage.items())
-        yield f"  stage {number}: {shapes}"
+    for number, (takes, gives) in enumerate(zip_longest(network.stages, network.stage_outputs)):
+        yield f"  stage {number}: {_shapes(takes)}" + (f" -> {_shapes(gives)}" if gives else "")
+    if network.address_mode is not None:
+        kind, plural = "dynamic" if network.dynamic else "static", "s" * (network.cores != 1)
+        yield f"  {kind}, {network.cores} core{plural}, address mode {network.address_mode}"
+
+
+def _named_shape(shape: Shape | None, names: Sequence[str]) -> str:
+    """Return a shape in which each varying axis that has a name goes by it."""
+    if not (shape and names):
+        return shape_text(shape)
+    axes = zip(shape, names, strict=True)
+    return f"[{', '.join(str(size) if size != -1 else name or '?' for size, name in axes)}]"
+
+
+def _shapes(stage: dict[str, Shape]) -> str:
+    return ", ".join(f"{name} {shape_text(shape)}" for name, shape in stage.items())
 
 
 def _fluid_contents(metadata: dict[str, Any]) -> Iterator[str]:

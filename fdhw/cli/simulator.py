@@ -22,21 +22,25 @@ def install(wheel: str | None) -> Report:
     """
     from fdhw.sophgo import simulator
 
-    state = "already installed" if simulator.installed() else "installed"
+    missing = simulator.missing()
     path = simulator.install(wheel, progress=True)
-    return Report(
-        {"path": path, "version": simulator.VERSION, "chips": simulator.CHIPS},
-        [f"Sophgo's simulator ({', '.join(simulator.CHIPS)}) is {state} in {path}"],
-    )
+    state = "installed" if missing else "already installed"
+    lines = [f"Sophgo's simulator ({', '.join(simulator.CHIPS)}) is {state} in {path}"]
+    if missing and missing != simulator.CHIPS:
+        lines.append(f"The earlier installation was kept, and {', '.join(missing)} added to it.")
+    return Report({"path": path, "version": simulator.VERSION, "chips": simulator.CHIPS}, lines)
 
 
 def install_on_first_use(model: str | None = None) -> None:
-    """Install the simulator for ``--simulator``, and say so."""
+    """Install the simulator for ``--simulator`` if the model's chip is missing, and say so."""
     from fdhw.sophgo import simulator
+    from fdhw.sophgo.chips import chips_for
 
-    if not simulator.installed():
-        simulator.check_machine()
-        if model is not None:
-            fdhw.inspect(model)  # a damaged model is not worth a download
+    if not (missing := simulator.missing()):
+        return
+    simulator.check_machine()
+    # Reading the model comes first, since a damaged one is not worth a download.
+    tag = "BM1684X" if model is None else fdhw.inspect(model).chip
+    if any(chip.name.lower() in missing for chip in chips_for(tag or "")):
         note(f"Installing Sophgo's simulator in {simulator.root()}. This happens once.")
         simulator.install(progress=True)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from fdhw.dtypes import SOPHGO
 from fdhw.errors import ModelError
@@ -20,11 +20,20 @@ MAX_TENSORS = 4096
 MAX_CORES = 64
 MAX_NAME_BYTES = 4096
 
-IO_ALONE = 1  # the address mode in which inputs and outputs have memory of their own
+# Where a network's inputs and outputs lie.
+ADDRESS_MODES = ("basic", "io_alone", "io_tag", "io_tag_fuse", "io_reloc", "in_reuse")
+BASIC, IO_ALONE, IO_TAG, IO_TAG_FUSE, IO_RELOC, IN_REUSE = range(len(ADDRESS_MODES))
 
+_CVIMODEL = b"CviModel"
+_CPU_SUBNET = 1
+_DETECTION_COLUMNS = (6, 7)  # a box, its score and class, and perhaps its image
 _TPUV7_CHIPS = ("BM1690", "SG2260")
 _ITEM_BYTES = (4, 2, 1, 1, 2, 2, 4, 4, 2, 0.5, 0.5)  # by dtype code; not numpy's, to stay light
 _FLOAT_CODES = (0, 1, 8)
+
+
+class _UnsupportedError(Exception):
+    """The file is sound, but needs what fdhw does not do."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +69,12 @@ class Stage:
 
 @dataclass(frozen=True)
 class Network:
-    """One network. With ``fixed_outputs``, a launch's output shapes are always its stage's."""
+    """One network.
+
+    With ``fixed_outputs``, a launch's output shapes are always its stage's. Otherwise those at the
+    places in ``steady_outputs`` are. A file does not say which axes of a dynamic network's inputs
+    vary, so ``dynamic_axes`` is the user's word.
+    """
 
     name: str
     dynamic: bool
@@ -69,34 +83,49 @@ class Network:
     stages: tuple[Stage, ...]
     fixed_outputs: bool = True
     scratch_bytes: int = 0
+    steady_outputs: frozenset[int] = frozenset()
+    dynamic_axes: Mapping[str, tuple[int, ...]] = field(default_factory=dict, hash=False)
 
-    def declared(self, shape: Shape) -> Shape:
-        """Return a stage's ``shape`` with -1 on the axes that may be smaller."""
+    def input_shape(self, tensor: Tensor) -> Shape:
+        """Return a stage's input's shape with -1 on the axes that may be smaller."""
         if not self.dynamic:
+            return tensor.shape
+        rank = len(tensor.shape)
+        # Unless told otherwise, take axis 1 for an image's channels, which can never vary.
+        guess = [axis for axis in range(rank) if axis != 1 or rank < 4]
+        return _opened(tensor.shape, self.dynamic_axes.get(tensor.name, guess))
+
+    def output_shape(self, place: int, shape: Shape) -> Shape:
+        """Return a stage's output's shape with -1 on the axes that may be smaller."""
+        if self.fixed_outputs or place in self.steady_outputs:
             return shape
-        # The file does not say which axes vary. An image's channels never can.
-        channels = 1 if len(shape) >= 4 else None
-        return tuple(
-            size if size == 1 or axis == channels else -1 for axis, size in enumerate(shape)
-        )
+        is_detections = len(shape) == 4 and shape[:2] == (1, 1) and shape[3] in _DETECTION_COLUMNS
+        return _opened(shape, [2] if is_detections and not self.dynamic else range(len(shape)))
 
     def describe(self) -> NetworkInfo:
         return NetworkInfo(
             inputs=self._tensors([stage.inputs for stage in self.stages], are_inputs=True),
             outputs=self._tensors([stage.outputs for stage in self.stages], are_inputs=False),
             stages=tuple({t.name: t.shape for t in stage.inputs} for stage in self.stages),
+            stage_outputs=tuple({t.name: t.shape for t in stage.outputs} for stage in self.stages),
+            dynamic=self.dynamic,
+            cores=self.cores,
+            address_mode=ADDRESS_MODES[self.addr_mode],
         )
 
     def _tensors(
         self, stages: Sequence[Sequence[Tensor]], *, are_inputs: bool
     ) -> tuple[TensorInfo, ...]:
         infos = []
-        for versions in zip(*stages, strict=True):
+        for place, versions in enumerate(zip(*stages, strict=True)):
             tensor, quantization = versions[0], None
             if tensor.quantized:  # both of the vendor's scales multiply
                 scale = 1 / tensor.scale if are_inputs else tensor.scale
                 quantization = Quantization(scale, tensor.zero_point)
-            shape = covering(self.declared(version.shape) for version in versions)
+            shape = covering(
+                self.input_shape(each) if are_inputs else self.output_shape(place, each.shape)
+                for each in versions
+            )
             dtype = None if tensor.packed else SOPHGO.to_numpy(tensor.dtype)
             infos.append(TensorInfo(tensor.name, shape, dtype, quantization))
         return tuple(infos)
@@ -110,22 +139,31 @@ class BModel:
     networks: dict[str, Network]
     metadata: dict[str, str]
     payload_bytes: int
+    firmware_bytes: int
+    has_cpu_layers: bool
 
 
 def recognizes(head: bytes) -> bool:
-    """Tell whether a file that starts with ``head`` is a bmodel."""
-    return head.startswith(MAGIC)
+    """Tell whether a file that starts with ``head`` is a bmodel, or its kin that ``read`` names."""
+    return head.startswith((MAGIC, _CVIMODEL))
 
 
 def read(data: memoryview | bytes, label: str = "the bmodel") -> BModel:
     """Check a bmodel and return its networks. Only the header and the table are touched."""
+    if data[: len(_CVIMODEL)] == _CVIMODEL:
+        raise ModelError(
+            f"{label} is unsupported: it is a cvimodel, for the CV180x to CV183x chips, which "
+            "need Sophgo's cviruntime; compile it as a bmodel for one of the chips that run those"
+        )
     try:
         model, payload_bytes = bmodel_table.read_table(memoryview(data))
         chip = _text(model["chip"])
         if reason := _unsupported(model, chip):
-            raise ModelError(f"{label} is unsupported: {reason}")
+            raise _UnsupportedError(reason)
         networks = [_network(net) for net in _counted(model["nets"], "networks", MAX_NETWORKS)]
         _check_unique([network.name for network in networks], "networks")
+    except _UnsupportedError as error:
+        raise ModelError(f"{label} is unsupported: {error}") from None
     except EncryptedError:
         raise ModelError(f"{label} is unsupported: it appears to be encrypted") from None
     except MalformedError as error:
@@ -134,7 +172,16 @@ def read(data: memoryview | bytes, label: str = "the bmodel") -> BModel:
     metadata = {
         key: str(text[:MAX_NAME_BYTES], "utf-8", "replace").strip() for key, text in about.items()
     }
-    return BModel(chip, {network.name: network for network in networks}, metadata, payload_bytes)
+    stages = (stage for net in model["nets"] for stage in net["stages"])
+    modes = {subnet.get("mode") for stage in stages for subnet in stage.get("subnets", [])}
+    return BModel(
+        chip,
+        {network.name: network for network in networks},
+        metadata,
+        payload_bytes,
+        firmware_bytes=model.get("kernel", {}).get("binary", (0, 0))[1],
+        has_cpu_layers=_CPU_SUBNET in modes,
+    )
 
 
 def describe(data: memoryview | bytes, label: str = "the bmodel") -> ModelInfo:
@@ -156,6 +203,8 @@ def _unsupported(model: Fields, chip: str) -> str | None:
             return "it is in the layout of Sophgo's first SDKs; compile it again"
         if any(stage.get("weights", {}).get("encrypt_mode") for stage in net.get("stages", [])):
             return "its weights are encrypted"
+        if (mode := net.get("addr_mode", BASIC)) not in range(len(ADDRESS_MODES)):
+            return f"it has the address mode {mode}, and fdhw knows {', '.join(ADDRESS_MODES)}"
     return None
 
 
@@ -170,17 +219,45 @@ def _network(net: Fields) -> Network:
         raise MalformedError(f"network {name!r} asks for {cores} cores; the limit is {MAX_CORES}")
     dynamic = bool(tables[0].get("is_dynamic"))
     subnets = [subnet for table in tables for subnet in table.get("subnets", [])]
-    computes_shapes = any(subnet.get("mode") or subnet.get("is_dynamic") for subnet in subnets)
+    computing = [subnet for subnet in subnets if subnet.get("mode") or subnet.get("is_dynamic")]
+    steady = _output_names(subnets) - _output_names(computing)
+    mode = net.get("addr_mode", BASIC)
+    if mode == IO_TAG_FUSE and (dynamic or computing or not all(map(_is_packed, tables, stages))):
+        raise _UnsupportedError(
+            f"network {name!r} has the address mode io_tag_fuse, but its tensors are not of "
+            "fixed sizes and back to back"
+        )
     scratch = max(max(t.get("ctx_size", 0), sum(numbers(t, "ctx_sizes", "Q"))) for t in tables)
     return Network(
         name,
         dynamic,
         cores,
-        net.get("addr_mode", 0),
+        mode,
         stages,
-        fixed_outputs=not dynamic and not computes_shapes,
+        fixed_outputs=not dynamic and not computing,
         scratch_bytes=scratch + sum(table.get("io_size", 0) for table in tables),
+        steady_outputs=frozenset(
+            place
+            for place, tensor in enumerate(stages[0].outputs)
+            if not dynamic and tensor.name.encode() in steady
+        ),
     )
+
+
+def _output_names(subnets: Sequence[Fields]) -> set[bytes]:
+    return {bytes(tensor["name"]) for subnet in subnets for tensor in subnet["outputs"]}
+
+
+def _is_packed(table: Fields, stage: Stage) -> bool:
+    return all(
+        following.get("address", 0) - this.get("address", 0) == tensor.nbytes
+        for side, tensors in ((table["inputs"], stage.inputs), (table["outputs"], stage.outputs))
+        for this, following, tensor in zip(side, side[1:], tensors, strict=False)
+    )
+
+
+def _opened(shape: Shape, axes: Sequence[int]) -> Shape:
+    return tuple(-1 if axis in axes and size > 1 else size for axis, size in enumerate(shape))
 
 
 def _stage(table: Fields) -> Stage:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fdhw.arrays import DeviceArray
+from fdhw.device import Device
 from fdhw.errors import InputError
 from fdhw.host import HostArray, as_host_array
 from fdhw.interrupts import pass_on
@@ -24,30 +26,38 @@ _SHAPES = {
 class Frame(NamedTuple):
     """uint8 in any layout, with three axes for a colour format and two for the others."""
 
-    pixels: HostArray
+    pixels: HostArray | DeviceArray
     format: str
     size: Size
 
 
-def as_frames(given: object, source: str) -> list[Frame]:
-    """Return one frame, a list or tuple of them, or an array of four axes, as a list."""
+def as_frames(given: object, source: str, device: Device | None = None) -> list[Frame]:
+    """Return one frame, a list or tuple of them, or an array of four axes, as a list.
+
+    Frames may be on ``device``.
+    """
     if not isinstance(given, list | tuple):
         if not _is_pil_image(given):
-            given = as_host_array(given, "the frame")
-        if not (isinstance(given, np.ndarray) and given.ndim == 4):
-            return [as_frame(given, source)]
-    return [as_frame(each, source, f"frame {place}") for place, each in enumerate(given)]
+            given = _as_array(given, "the frame", device)
+        if not (isinstance(given, np.ndarray | DeviceArray) and given.ndim == 4):
+            return [as_frame(given, source, "the frame", device)]
+    return [as_frame(each, source, f"frame {place}", device) for place, each in enumerate(given)]
 
 
-def as_frame(given: object, source: str, what: str = "the frame") -> Frame:
+def as_frame(given: object, source: str, what: str, device: Device | None) -> Frame:
     """Return a frame in the format ``source``. A PIL image tells its own."""
+    pixels: HostArray | DeviceArray
     if _is_pil_image(given):
         pixels = _pil_pixels(given, what)
         source = "gray" if pixels.ndim == 2 else "rgb"
     else:
-        pixels = as_host_array(given, what)
+        pixels = _as_array(given, what, device)
     size = frame_size(pixels.shape, pixels.dtype, source, what)
     return Frame(pixels[:, :, 0] if pixels.shape[2:] == (1,) else pixels, source, size)
+
+
+def _as_array(given: object, what: str, device: Device | None) -> HostArray | DeviceArray:
+    return as_host_array(given, what) if device is None else device.adopt(given, what)
 
 
 def frame_size(shape: Shape, dtype: np.dtype[Any], source: str, what: str) -> Size:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -39,8 +40,13 @@ class Painter:
         self._levels = recipe.levels()
         self._padding = self._levels[range(len(recipe.pad)), recipe.pad].reshape(-1, 1, 1)
 
-    def paint(self, frame: Frame, image: HostArray) -> None:
-        """Fill one image of the tensor."""
+    def paint_all(self, frames: Sequence[Frame], tensor: HostArray) -> None:
+        """Fill a tensor that fits the frames."""
+        images = [tensor] if self._recipe.batch is None else tensor
+        for frame, image in zip(frames, images, strict=True):
+            self._paint(frame, image)
+
+    def _paint(self, frame: Frame, image: HostArray) -> None:
         recipe = self._recipe
         planes = image if recipe.layout == "nchw" else conversions.as_planes(image)
         if recipe.order == "nv12":
@@ -69,7 +75,7 @@ def _margins(planes: HostArray, inside: Rectangle) -> list[HostArray]:
 
 def _fitted(frame: Frame, placement: Placement, order: str) -> HostArray:
     """Return the part of a frame that is used, resized, as HWC in ``order``."""
-    pixels, format = frame.pixels, frame.format
+    pixels, format = np.asarray(frame.pixels), frame.format
     if format == "nv12":
         pixels, format = _recoloured(pixels, "YUV2RGB_NV12"), "rgb"
     elif pixels.ndim == 3 and pixels.strides[2] < 0:  # frame[..., ::-1] needs no copy
@@ -99,7 +105,7 @@ def _resized(pixels: HostArray, height: int, width: int) -> HostArray:
 
 def _as_nv12(frame: Frame, recipe: Recipe) -> HostArray:
     if frame.format == "nv12" and frame.size == recipe.size:
-        return frame.pixels
+        return np.asarray(frame.pixels)
     height, width = recipe.size
     placement = place(frame.size, recipe.size, recipe.fit)
     canvas = np.full((height, width, 3), recipe.pad, np.uint8)

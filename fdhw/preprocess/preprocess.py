@@ -7,11 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from fdhw.arrays import as_writable_array
+from fdhw.arrays import DeviceArray, as_writable_array
+from fdhw.device import Device
 from fdhw.errors import InputError
+from fdhw.forms import overlaps
 from fdhw.host import HostArray
 from fdhw.info import TensorInfo
-from fdhw.preprocess.frames import as_frame, as_frames
+from fdhw.preprocess.frames import Frame, as_frame, as_frames
+from fdhw.preprocess.on_device import DevicePainter, painter_for
 from fdhw.preprocess.pixels import Painter
 from fdhw.preprocess.placement import Placement, place
 from fdhw.preprocess.recipe import make_recipe
@@ -26,7 +29,10 @@ class Preprocess:
     three is one number, or one for each of the model's channels. ``size``, as (height, width), and
     ``layout``, ``"nchw"`` or ``"nhwc"``, settle what ``tensor`` leaves open.
 
-    It can be pickled, and threads can share it.
+    With ``device``, such as ``model.device``, frames may be on it too, and results are. A Sophgo
+    chip does the work itself.
+
+    Threads can share it, and without ``device`` it can be pickled.
     """
 
     def __init__(
@@ -41,6 +47,7 @@ class Preprocess:
         pad: int | Sequence[int] = 114,
         size: int | Sequence[int] | None = None,
         layout: str | None = None,
+        device: Device | None = None,
     ) -> None:
         self._recipe = make_recipe(
             tensor,
@@ -54,37 +61,53 @@ class Preprocess:
             layout=layout,
         )
         self._painter = Painter(self._recipe)
+        if not isinstance(device, Device | None):
+            raise InputError(f"device must be an open device, such as model.device, not {device!r}")
+        self._device = device
+        self._device_painter = device and painter_for(device, self._recipe, self._painter)
 
     @property
     def size(self) -> tuple[int, int]:
         """The height and width of the picture that the model sees."""
         return self._recipe.size
 
-    def __call__(self, frames: object, *, out: Any = None) -> Any:
+    def __call__(self, frames: object, *, out: object = None) -> Any:
         """Return the tensor for a frame, or for a list of them: ``out``, or a new array."""
         recipe = self._recipe
-        batch = as_frames(frames, recipe.source)
-        shape = recipe.shape(len(batch))
+        batch = as_frames(frames, recipe.source, self._device)
+        if self._device_painter is not None:
+            return self._on_device(self._device_painter, batch, out)
         if out is None:
             # An unpickled dtype is a copy, and a model's fast path compares dtypes by identity.
-            out = tensor = np.empty(shape, recipe.dtype.type)
+            out = tensor = np.empty(recipe.shape(len(batch)), recipe.dtype.type)
         else:
-            tensor = as_writable_array(out, "out")
-            if (tensor.shape, tensor.dtype) != (shape, recipe.dtype):
-                raise InputError(
-                    f"out is {tensor.dtype} of shape {tensor.shape}, "
-                    f"but the result is {recipe.dtype} of shape {shape}"
-                )
-            if any(np.shares_memory(tensor, frame.pixels) for frame in batch):
-                raise InputError("out overlaps a frame")
-        for frame, image in zip(batch, [tensor] if recipe.batch is None else tensor, strict=True):
-            self._painter.paint(frame, image)
+            self._check_out(tensor := as_writable_array(out, "out"), batch)
+        self._painter.paint_all(batch, tensor)
         return out
 
     def placement(self, frame: object) -> Placement:
         """Return where ``frame`` lands in the tensor, which can take boxes back to the frame."""
         recipe = self._recipe
-        return place(as_frame(frame, recipe.source).size, recipe.size, recipe.fit)
+        size = as_frame(frame, recipe.source, "the frame", self._device).size
+        return place(size, recipe.size, recipe.fit)
+
+    def _on_device(self, painter: DevicePainter, batch: list[Frame], out: object) -> DeviceArray:
+        self._recipe.shape(len(batch))  # which checks the count
+        if out is not None:
+            if not isinstance(out, DeviceArray) or self._device is None:
+                raise InputError(f"with device=, out must be an array on {self._device}")
+            self._check_out(self._device.adopt(out, "out"), batch)
+        return painter.paint(batch, out)
+
+    def _check_out(self, tensor: HostArray | DeviceArray, batch: list[Frame]) -> None:
+        shape, dtype = self._recipe.shape(len(batch)), self._recipe.dtype
+        if (tensor.shape, tensor.dtype) != (shape, dtype):
+            raise InputError(
+                f"out is {tensor.dtype} of shape {tensor.shape}, "
+                f"but the result is {dtype} of shape {shape}"
+            )
+        if overlaps([tensor], [frame.pixels for frame in batch]):
+            raise InputError("out overlaps a frame")
 
     def __repr__(self) -> str:
         recipe = self._recipe

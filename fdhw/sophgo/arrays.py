@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from fdhw import arrays
 from fdhw.host import HostArray
-from fdhw.sophgo.link import Block
-from fdhw.sophgo.loader import CData
+from fdhw.sophgo.allocator import Block
 from fdhw.sophgo.mapping import mapped
+from fdhw.sophgo.sdk import CData
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -46,7 +46,7 @@ class DeviceArray(arrays.DeviceArray):
         return descriptor_of(self.device, self)
 
     def map(self) -> AbstractContextManager[HostArray]:
-        """On a SoC board, give a numpy view of this memory for a ``with`` block.
+        """On a SoC board or the simulator, give a numpy view of this memory for a ``with`` block.
 
         Entering waits for the device and invalidates the CPU's cache; leaving flushes it. In
         between, the device refuses to use these bytes.

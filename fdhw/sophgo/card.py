@@ -10,8 +10,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from fdhw.errors import ClosedError, DriverError, InputError, UnavailableError
+from fdhw.resources import Hold
 from fdhw.sophgo import loader
-from fdhw.sophgo.loader import CData, SophgoLibrary
+from fdhw.sophgo.leftovers import Leftovers
+from fdhw.sophgo.sdk import CData, Sdk
 from fdhw.sophgo.simulated_heap import SimulatedHeap
 from fdhw.sophgo.status import failure
 
@@ -20,13 +22,18 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("fdhw.sophgo")
 
-_cards: weakref.WeakKeyDictionary[SophgoLibrary, dict[int, Card]] = weakref.WeakKeyDictionary()
+_HUNG = (
+    "the TPU has stopped answering, and this process can no longer use it; "
+    "end the process and reset the device"
+)
+
+_cards: weakref.WeakKeyDictionary[Sdk, dict[int, Card]] = weakref.WeakKeyDictionary()
 
 
 class Card:
     """A device. The shim counts its launches, since bmlib's copies and frees wait for none."""
 
-    def __init__(self, library: SophgoLibrary) -> None:
+    def __init__(self, library: Sdk) -> None:
         self.shim, self.ffi = library.shim.lib, library.shim.ffi
         native = self.shim.fdhw_sophgo_card(os.fsencode(library.path))
         if not native:
@@ -37,19 +44,35 @@ class Card:
         self.lock = threading.RLock()
         self.mapped: list[tuple[int, int]] = []  # address ranges that the host is using now
         self.heap = SimulatedHeap() if loader.is_simulator(library.path) else None
+        self.leftovers = None if self.heap is None else Leftovers()
         self.pooled: set[int] = set()  # the runtimes whose memory the library manages
+        self.weights_hold: Callable[[], Hold | None] = lambda: None  # see ``Runtime``
         self.shared_link: Callable[[], Link | None] = lambda: None
 
     @classmethod
-    def of(cls, library: SophgoLibrary, index: int) -> Card:
+    def of(cls, library: Sdk, index: int) -> Card:
         """Return the one card of a library's device."""
         cards = _cards.setdefault(library, {})
-        if any(known.pid != os.getpid() for known in list(cards.values())):
+        if any(known.pid != os.getpid() for known in cls.opened(library)):
             raise ClosedError(
                 "Sophgo's library was in use before this process was forked, and would hang here; "
                 "start workers with the 'spawn' method"
             )
         return cards.get(index) or cards.setdefault(index, cls(library))
+
+    @staticmethod
+    def opened(library: Sdk) -> list[Card]:
+        """Return the cards that a library has been asked for."""
+        return list(_cards.get(library, {}).values())
+
+    @property
+    def hung(self) -> bool:
+        """Whether a wait has timed out. The chip may then be anywhere in its work, for good."""
+        return bool(self.native.hung)
+
+    def check_alive(self) -> None:
+        if self.native.hung:
+            raise DriverError("bm_thread_sync", detail=_HUNG)
 
     def failure(self, detail: str = "") -> DriverError:
         """Return the error of the shim's call that has just failed on this thread."""
@@ -57,20 +80,23 @@ class Card:
         function, thrown = (
             self.ffi.string(text).decode(errors="replace") for text in (last.function, last.detail)
         )
-        return failure(function, last.status or None, thrown or detail)
+        detail = _HUNG if self.hung else "; ".join(filter(None, (thrown, detail)))
+        return failure(function, last.status or None, detail)
 
     def wait(self, queue: CData = None) -> None:
         """Wait for every launch so far, or for those of one queue."""
         if self.shim.fdhw_sophgo_wait(self.native, queue or self.ffi.NULL):
             raise self.failure()
 
-    def wait_to_free(self) -> None:
-        """Do as ``wait`` for a caller that must go on, and so only log a failure."""
+    def wait_to_free(self) -> bool:
+        """Do as ``wait`` but only log a failure, and tell whether memory may now be freed."""
         try:
-            self.wait()
+            if not self.native.hung:
+                self.wait()
         except DriverError as error:
             # Only its text: a log record that kept the error would keep the device too.
             logger.warning("%s, while waiting to free device memory", str(error))
+        return not self.native.hung
 
     def check_unmapped(self, address: int, nbytes: int) -> None:
         if any(address < end and start < address + nbytes for start, end in self.mapped):

@@ -7,7 +7,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Chip:
-    """A chip. ``aliases`` are the other names under which its models are tagged."""
+    """A chip. ``aliases`` are the other names under which its models are tagged.
+
+    ``cores`` is for libraries that cannot count them.
+    """
 
     name: str
     cores: int | None
@@ -23,6 +26,8 @@ _BY_ID = {
     0x1684: Chip("BM1684", 1),
     0x1686: Chip("BM1684X", 1, ("BM1686",)),
     0x1686A200: Chip("BM1688", 2, ("CV186X", "BM1686")),
+    0x184: Chip("CV184X", 1),
+    0x1694: Chip("BM1684X2", None),
 }
 
 

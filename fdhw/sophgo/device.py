@@ -17,14 +17,18 @@ from fdhw.shapes import ShapeLike, as_shape, byte_size
 from fdhw.sophgo import loader
 from fdhw.sophgo.arrays import DeviceArray, OwnMemory, descriptor_of
 from fdhw.sophgo.link import Link, device_count
-from fdhw.sophgo.loader import CData
+from fdhw.sophgo.sdk import CData
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
+    from fdhw.preprocess.recipe import Recipe
+    from fdhw.sophgo.pictures import ChipPainter
+
 LibraryOption = str | os.PathLike[str] | None
 
 _MEMORY_KIND = 0b111  # of a descriptor's flags; 0 is device memory
+_MOST_HEAPS = 4
 
 
 class Device(device.Device):
@@ -104,6 +108,40 @@ class Device(device.Device):
             self._soc = about.pcie_soc_mode == 1
         return self._soc
 
+    @property
+    def cores(self) -> int | None:
+        """How many cores the chip has, or ``None`` where neither its library nor its name says."""
+        cores: int | None = self.link.cores
+        return cores
+
+    @property
+    def memory_used(self) -> int | None:
+        """The bytes that all programs have taken, to the MiB. ``None`` if it is not reported."""
+        usage = self._usage()
+        return None if usage is None else int(usage.mem_used) * 2**20
+
+    @property
+    def load(self) -> float | None:
+        """How busy the TPU is, from 0 to 1, or ``None`` where the library does not say."""
+        usage = self._usage()
+        return None if usage is None else int(usage.tpu_util) / 100
+
+    @property
+    def temperature(self) -> int | None:
+        """The chip's, in degrees Celsius, or ``None`` where the library does not say."""
+        celsius = self._query("bm_get_chip_temp", "unsigned int")
+        return None if celsius is None else ctypes.c_int(celsius).value
+
+    def empty(self, shape: ShapeLike, dtype: DTypeLike, *, heap: int | None = None) -> DeviceArray:
+        """Allocate an array and leave it uninitialised, in one of the device's heaps or in any."""
+        if heap is None:
+            return cast(DeviceArray, super().empty(shape, dtype))
+        shape, dtype, usage = as_shape(shape), as_dtype(dtype), self._usage()
+        heap = integer("heap", heap, 0, (_MOST_HEAPS if usage is None else usage.heap_num) - 1)
+        nbytes = self.checked_size(shape, dtype)
+        with self.held():
+            return DeviceArray(self, self.on_allocate(nbytes, heap), shape, dtype)
+
     def synchronize(self) -> None:
         """Wait for the launches of every thread, raw ones through this handle included."""
         with self.held():
@@ -127,8 +165,14 @@ class Device(device.Device):
 
     if TYPE_CHECKING:
 
-        def empty(self, shape: ShapeLike, dtype: DTypeLike) -> DeviceArray: ...
         def upload(self, array: object) -> DeviceArray: ...
+
+    def new_painter(self, recipe: Recipe) -> ChipPainter:
+        """Serve ``Preprocess(..., device=self)``, through BMCV."""
+        from fdhw.sophgo.pictures import ChipPainter
+
+        with self.held():
+            return ChipPainter(self, recipe)
 
     def neighbour(self, index: int) -> Device:
         """Open another device of this one's library, which closes with the last backend on it."""
@@ -149,9 +193,11 @@ class Device(device.Device):
             super().__init__(link.index, name, None, space=link.card, parent=link)
         finally:
             link.close_when_empty()
-        # The simulator reports success here and fills nothing in.
-        usage = link.query("bm_get_stat", "bm_dev_stat_t")
-        self.memory = usage.mem_total * 2**20 if usage is not None and usage.mem_total > 0 else None
+        self.memory = None if (usage := self._usage()) is None else usage.mem_total * 2**20
+
+    def _usage(self) -> CData:
+        with self.held():
+            return self.link.usage()
 
     def _query(self, function: str, struct: str) -> CData:
         with self.held():
@@ -159,17 +205,18 @@ class Device(device.Device):
 
     def check_mappable(self) -> None:
         """Raise unless the host can map this device's memory."""
-        if not self.soc:
+        if not (self.simulated or self.soc):
             raise UnavailableError(
                 f"{self} is in PCIe mode, and only a SoC board can map device memory; "
                 "use numpy() and copy_from()"
             )
 
-    def on_allocate(self, nbytes: int) -> arrays.Memory:
+    def on_allocate(self, nbytes: int, heap: int | None = None) -> arrays.Memory:
         if not nbytes:
             return arrays.Memory(self, 0, 0)
-        link = self.link
-        return OwnMemory(self, link.allocate(nbytes), lambda block: link.free([block]))
+        allocator = self.link.allocator
+        block = allocator.allocate(nbytes, heap)
+        return OwnMemory(self, block, lambda unused: allocator.free([unused]))
 
     def on_initialize(
         self, target: arrays.DeviceArray, source: HostArray | arrays.DeviceArray

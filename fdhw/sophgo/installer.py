@@ -18,6 +18,7 @@ import filelock
 from tqdm import tqdm
 
 from fdhw.errors import InputError, UnavailableError
+from fdhw.interrupts import pass_on
 from fdhw.sophgo import simulator
 
 REQUIREMENT = f"tpu-mlir=={simulator.VERSION}"
@@ -45,6 +46,7 @@ def install(wheel: str | os.PathLike[str] | None, *, progress: bool) -> Path:
             if not simulator.installed():
                 _install_alone(root, wheel, progress)
     except OSError as error:
+        pass_on(error)
         raise UnavailableError(
             f"cannot install the simulator in {root}: {error.strerror or error}. "
             "FDHW_CACHE_DIR chooses another place."
@@ -76,10 +78,14 @@ def _install_alone(root: Path, wheel: str | os.PathLike[str] | None, progress: b
         with _open_wheel(_download(workshop, progress) if wheel is None else wheel) as stream:
             _verify(stream, progress)
             _say("Unpacking", progress)
-            _unpack(stream, workshop / "new")
-        if os.path.lexists(root):
-            root.rename(workshop / "damaged")
-        (workshop / "new").rename(root)
+            _unpack(stream, workshop, chips := simulator.missing())
+        if os.path.lexists(root) and not root.is_dir():
+            root.unlink()
+        root.mkdir(exist_ok=True)
+        for chip in chips:  # the others stay, since a running program may be about to load them
+            if os.path.lexists(root / chip):
+                (root / chip).rename(workshop / f"{chip}.damaged")
+            (workshop / chip).rename(root / chip)
     finally:
         shutil.rmtree(workshop, ignore_errors=True)
 
@@ -112,6 +118,7 @@ def _open_wheel(wheel: str | os.PathLike[str]) -> BinaryIO:
     try:
         return open(wheel, "rb")
     except OSError as error:
+        pass_on(error)
         raise InputError(f"cannot read the wheel {wheel}: {error.strerror}") from None
 
 
@@ -133,10 +140,10 @@ def _verify(stream: BinaryIO, progress: bool) -> None:
         raise InputError(f"{wrong}: its sha256 hash is {digest.hexdigest()}, not {WHEEL_SHA256}")
 
 
-def _unpack(stream: BinaryIO, destination: Path) -> None:
+def _unpack(stream: BinaryIO, destination: Path, chips: tuple[str, ...]) -> None:
     with zipfile.ZipFile(stream) as archive:
-        for chip in simulator.CHIPS:
-            (destination / chip).mkdir(parents=True)
+        for chip in chips:
+            (destination / chip).mkdir()
             for name, member in simulator.contents(chip).items():
                 with (destination / chip / name).open("wb") as library:
                     library.write(archive.read(f"tpu_mlir/lib/{member}"))

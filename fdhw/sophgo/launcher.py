@@ -13,12 +13,12 @@ from fdhw import arrays
 from fdhw.blocks import BlockCache
 from fdhw.dtypes import SOPHGO
 from fdhw.errors import DriverError, InputError, OutOfMemoryError
-from fdhw.formats.bmodel import IO_ALONE, Network, Stage
+from fdhw.formats.bmodel import BASIC, IO_ALONE, IO_TAG_FUSE, Network, Stage
 from fdhw.formats.bmodel_table import MAX_RANK
 from fdhw.host import HostArray
-from fdhw.shapes import Shape
+from fdhw.shapes import Shape, covers
+from fdhw.sophgo.allocator import Block
 from fdhw.sophgo.arrays import DeviceArray, OwnMemory
-from fdhw.sophgo.link import Block
 from fdhw.sophgo.runtime import Runtime
 
 Array = HostArray | arrays.DeviceArray
@@ -28,6 +28,7 @@ MAX_IN_FLIGHT = 4
 # In a file of many networks, a large tensor is usually state that never visits the host.
 _EAGER_BYTES = 2**20
 _IDLE_RESULTS = 12  # per output
+_DYNAMIC_ALIGNMENT = 8
 _WAIT, _AFTER_OTHERS, _STAGING = 1, 2, 4  # the shim's flags
 
 
@@ -37,24 +38,31 @@ class Launcher:
     def __init__(self, runtime: Runtime, network: Network, cores: tuple[int, ...] | None) -> None:
         self.runtime, self.network, self.device = runtime, network, runtime.device
         self.link = link = runtime.link
-        self.queue = link.queue(cores)
-        # In these modes the chip works on private copies of the tensors. In the others, their
-        # addresses go into base registers, and one that is not aligned is fatal.
-        self.may_alias = network.addr_mode in (0, IO_ALONE)
-        self.alignment = 1 if self.may_alias else 8
+        self.queue, self.cores = link.queue(cores), cores or (0,)
+        # In these modes a static network works on private copies of the tensors. In the others,
+        # their addresses go into base registers, and one that is not aligned is fatal.
+        copies = network.addr_mode in (BASIC, IO_ALONE)
+        self.may_alias = copies and network.fixed_outputs
+        self.alignment = 1 if copies else 8
         versions = zip(*(stage.inputs + stage.outputs for stage in network.stages), strict=True)
         self.capacities = [max(tensor.nbytes for tensor in tensors) for tensors in versions]
+        staged: Sequence[int] = range(len(self.capacities))
+        if network.addr_mode == IO_TAG_FUSE:  # each side is one block
+            staged = (0, count := len(network.stages[0].inputs))
+            self.capacities[0] = sum(self.capacities[:count])
+            self.capacities[count] = sum(self.capacities[count:])
         # Each set has an address per tensor, or 0 until one is needed.
         self.staging = [[0] * len(self.capacities) for _ in range(MAX_IN_FLIGHT)]
         self.tickets = link.ffi.new("uint64_t[]", MAX_IN_FLIGHT)
         self._blocks: list[Block] = []
         # A launch may still be using an idle result, so only this one's launches may reuse it.
-        self._results: BlockCache[Block] = BlockCache(0, link.free)
+        self._results: BlockCache[Block] = BlockCache(0, link.allocator.free)
         self._hold: object = runtime.held()
         try:
             runtime.users.add(id(self))
-            for place, capacity in enumerate(self.capacities):
-                if len(runtime.model.networks) == 1 or capacity <= _EAGER_BYTES:
+            runtime.reserve(network, self.queue)
+            for place in staged:
+                if len(runtime.model.networks) == 1 or self.capacities[place] <= _EAGER_BYTES:
                     self.stage(0, place)
         except BaseException:
             self.close()
@@ -83,7 +91,7 @@ class Launcher:
     def close(self) -> None:
         blocks, self._blocks = self._blocks, []
         try:
-            self.link.free(blocks)
+            self.link.allocator.free(blocks)
             self._results.close()
         finally:
             self._hold = None
@@ -91,12 +99,12 @@ class Launcher:
 
     def _allocate(self, nbytes: int) -> Block:
         try:
-            return self.link.allocate(nbytes)
+            return self.link.allocator.allocate(nbytes)
         except OutOfMemoryError:
             if not self._results.idle_bytes:
                 raise
         self._results.shrink()
-        return self.link.allocate(nbytes)
+        return self.link.allocator.allocate(nbytes)
 
 
 class _Port(NamedTuple):
@@ -160,23 +168,25 @@ class Launch:
     def enqueue(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
         """Launch, and return the results on the device without waiting for them."""
         flags = 0
-        results: list[Array] = []
         for array in inputs:
             if type(array) is ndarray:
                 flags = self._launcher.free_slot() * _STAGING
                 break
+        if not self._fixed:
+            rooms = list(map(self._room_for, range(len(out)), out))
+            self._start([*inputs, *rooms], flags)
+            return list(map(self._trimmed, rooms, self._true_shapes(), out))
+        results: list[Array] = []
         for target in out:
-            if target is None or not self._fixed:
-                target = self._room_for(len(results))
-            results.append(target)
+            results.append(self._room_for(len(results), None) if target is None else target)
         self._start([*inputs, *results], flags)
-        return results if self._fixed else list(map(self._trimmed, results, self._true_shapes()))
+        return results
 
     def _run_varying(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> list[Array]:
         """Only the launch tells how much there is to download."""
         launcher = self._launcher
         rooms = [
-            self._room_for(place) if isinstance(target, DeviceArray) else None
+            self._room_for(place, target) if isinstance(target, DeviceArray) else None
             for place, target in enumerate(out)
         ]
         self._start([*inputs, *rooms], _WAIT)
@@ -184,22 +194,37 @@ class Launch:
         for place, shape in enumerate(self._true_shapes()):
             room, target = rooms[place], out[place]
             if room is not None:
-                results.append(self._trimmed(room, shape))
+                results.append(self._trimmed(room, shape, target))
                 continue
-            if not isinstance(target, ndarray) or target.shape != shape:
-                target = empty(shape, self._outputs[place].dtype)
+            port = self._outputs[place]
+            if not isinstance(target, ndarray):
+                target = empty(shape, port.dtype)
+            elif target.shape != shape:
+                is_buffer = covers(target.shape, port.shape) and covers(target.shape, shape)
+                target = ndarray(shape, port.dtype, target if is_buffer else None)
             if target.size:
                 address = self._staging[0][len(inputs) + place]
                 launcher.link.read(launcher.link.describe(address, target.nbytes), target)
             results.append(target)
         return results
 
-    def _room_for(self, place: int) -> DeviceArray:
-        capacity = self._launcher.capacities[place - len(self._outputs)]
-        return self._launcher.new_result(*self._forms[place], capacity)
+    def _room_for(self, place: int, target: Array | None) -> DeviceArray:
+        """Return ``target`` if the largest result is sure to fit, and otherwise new memory."""
+        launcher, port = self._launcher, self._outputs[place]
+        if (
+            isinstance(target, DeviceArray)
+            and covers(target.shape, port.shape)
+            and not target.ptr % _DYNAMIC_ALIGNMENT
+        ):
+            return target
+        capacity = launcher.capacities[place - len(self._outputs)]
+        return launcher.new_result(port.shape, port.dtype, capacity)
 
-    def _trimmed(self, room: Any, shape: Shape) -> DeviceArray:
-        return DeviceArray(room.device, room.memory, shape, room.dtype)
+    def _trimmed(self, room: arrays.DeviceArray, shape: Shape, target: Array | None) -> Array:
+        """Return the filled start of ``room``, which owns the memory unless it is the caller's."""
+        if room is not target:
+            return DeviceArray(room.device, room.memory, shape, room.dtype)
+        return room if room.shape == shape else room.reinterpret(shape, room.dtype)
 
     def _true_shapes(self) -> list[Shape]:
         shapes, count = [], len(self._outputs)
@@ -227,14 +252,21 @@ class Launch:
                 on_device = True
             else:
                 place = len(hosts)
-                addresses.append(staging[place] or self._launcher.stage(flags // _STAGING, place))
+                addresses.append(staging[place] or self._stage(flags // _STAGING, place))
                 hosts.append(null if array is None else self._address_of(array))
         if on_device:
             flags |= _AFTER_OTHERS  # other cores may be using the same memory
             if self._card.mapped or self._launcher.alignment > 1:
                 self._check_addresses(addresses)
         if self._launch(self._native, hosts, addresses, flags | self._flags):
-            raise self._card.failure(f"in network {self._launcher.network.name!r}")
+            what = f"network {self._launcher.network.name!r}"
+            error = self._card.failure(f"in {what}")
+            if "launch" in error.function:  # it may allocate
+                error = self._launcher.link.explain(error, 1, what)
+            raise error
+
+    def _stage(self, slot: int, place: int) -> int:
+        return self._launcher.stage(slot, place)
 
     def _check_addresses(self, addresses: Sequence[int]) -> None:
         launcher = self._launcher

@@ -3,39 +3,32 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TypeVar
 
 import numpy as np
 
-from fdhw.errors import ClosedError, UnavailableError
+from fdhw.errors import ClosedError, DriverError, UnavailableError
 from fdhw.host import HostArray
 from fdhw.libraries import Library, float_mode_kept
 from fdhw.resources import Resource
 from fdhw.sophgo import loader
+from fdhw.sophgo.allocator import Allocator
 from fdhw.sophgo.card import Card
 from fdhw.sophgo.chips import chip_with_id
-from fdhw.sophgo.loader import CData, SophgoLibrary
-from fdhw.sophgo.status import check, failure
+from fdhw.sophgo.sdk import CData, Sdk
+from fdhw.sophgo.status import NO_MEMORY, check, check_descriptors_left, failure
 
 User = TypeVar("User")
 
-
-class Block:
-    """Device memory that is ours to free. ``descriptor`` is bmlib's, of the allocation."""
-
-    __slots__ = ("address", "descriptor", "size")
-
-    def __init__(self, descriptor: CData) -> None:
-        self.descriptor = descriptor
-        self.address: int = descriptor.address
-        self.size: int = descriptor.size
+_SLACK = 2**20  # the library counts memory in these
 
 
 def device_count(library: Library) -> int:
     """Return how many devices there are. With none, bmlib fails rather than count."""
     count = library.ffi.new("int *")
     if status := library.lib.bm_dev_getcount(count):
+        check_descriptors_left()
         reason = failure("bm_dev_getcount", status)
         raise UnavailableError(f"no Sophgo device answers ({reason}); is its driver loaded?")
     return int(count[0])
@@ -49,27 +42,33 @@ class Link(Resource):
 
     noun = "Sophgo handle"
 
-    def __init__(self, library: SophgoLibrary, index: int, borrowed: CData = None) -> None:
+    def __init__(self, library: Sdk, index: int, borrowed: CData = None) -> None:
         self.library, self.lib, self.ffi = library, library.lib, library.ffi
         self.index = index
         self.card = Card.of(library, index)
         self.new_layout = loader.has_new_layout(library)
         self.runtimes: set[CData] = set()  # where the shim has stored each one
-        self._blocks: set[Block] = set()
+        self._is_used = False
         self._queues: dict[tuple[int, ...] | None, CData] = {}
         self._requested = self.ffi.new("bm_handle_t *")
         super().__init__()
         try:
+            if self.card.leftovers is not None:
+                self.card.leftovers.add(self)
             self.handle = borrowed or self._request()
+            self.allocator = Allocator(library, self.handle, self.card)
+            self._is_used = not self.card.hung
             chip_id = self.ffi.new("unsigned int *")
             check("bm_get_chipid", self.lib.bm_get_chipid(self.handle, chip_id))
             self.chip = chip_with_id(chip_id[0])
+            # The CV186AH has the BM1688's id, and one core.
+            self.cores = self.query("bm_get_tpu_scalar_num", "unsigned int") or self.chip.cores
         except BaseException:
             self.close()
             raise
 
     @classmethod
-    def share(cls, library: SophgoLibrary, index: int, attach: Callable[[Link], User]) -> User:
+    def share(cls, library: Sdk, index: int, attach: Callable[[Link], User]) -> User:
         """Call ``attach`` with the link to a device, which is opened for its first user."""
         card = Card.of(library, index)
         with card.lock:
@@ -90,22 +89,27 @@ class Link(Resource):
         with float_mode_kept():  # this is where bmlib loads a simulator
             if status := self.lib.bm_dev_request(self._requested, self.index):
                 self._requested[0] = self.ffi.NULL
+                check_descriptors_left()
         check("bm_dev_request", status)
         return self._requested[0]
 
     def on_release(self) -> None:
+        """Free all that is left. This can be done again."""
         card = self.card
         with card.lock:
             try:
                 for runtime in self.runtimes:
                     card.shim.fdhw_sophgo_destroy(card.native, runtime)
-                self.free([*self._blocks])
-                card.wait_to_free()
+                if self._is_used and card.wait_to_free():
+                    self.allocator.free([*self.allocator.allocations])
             finally:
-                for queue in self._queues.values():
-                    card.shim.fdhw_sophgo_forget_queue(queue)
-                if self._requested[0]:
-                    self.lib.bm_dev_free(self._requested[0])
+                while self._queues:
+                    card.shim.fdhw_sophgo_forget_queue(self._queues.popitem()[1])
+                handle, self._requested[0] = self._requested[0], self.ffi.NULL
+                if handle and not (self._is_used and card.hung):  # it would wait
+                    self.lib.bm_dev_free(handle)
+            if card.leftovers is not None:
+                card.leftovers.discard(self)
 
     def queue(self, cores: tuple[int, ...] | None) -> CData:
         """Return the queue of launches on ``cores``. ``None`` is the library's default core."""
@@ -125,29 +129,27 @@ class Link(Resource):
             return None
         return answer[0]
 
-    def allocate(self, nbytes: int) -> Block:
-        memory, heap = self.ffi.new("bm_device_mem_t *"), self.card.heap
-        with self.card.lock:
-            if heap is not None:
-                heap.check_room("bm_malloc_device_byte", nbytes)
-            if status := self.lib.bm_malloc_device_byte(self.handle, memory, nbytes):
-                raise failure("bm_malloc_device_byte", status, f"{nbytes:,} bytes were asked for")
-            self._blocks.add(block := Block(memory[0]))
-            if heap is not None:
-                heap.add(block.address, nbytes)
-        return block
+    def usage(self) -> CData:
+        """Return the ``bm_dev_stat_t``, or ``None``. The simulator fills nothing in."""
+        usage = self.query("bm_get_stat", "bm_dev_stat_t")
+        return usage if usage is not None and usage.mem_total > 0 else None
 
-    def free(self, blocks: Sequence[Block]) -> None:
-        """Free blocks, once no launch can be using them."""
-        card = self.card
-        if blocks:
-            card.wait_to_free()
-        with card.lock:
-            for block in filter(self._blocks.__contains__, blocks):
-                if card.heap is not None:
-                    card.heap.remove(block.address)
-                self._blocks -= {block}
-                self.lib.bm_free_device(self.handle, block.descriptor)
+    def explain(self, error: DriverError, nbytes: int, what: str) -> DriverError:
+        """Return ``error``, or a better one if what the failed call needed was lacking.
+
+        The runtime reports a lack of memory, or of file descriptors, like any other failure.
+        """
+        if self.card.hung:
+            return error
+        check_descriptors_left()
+        if (usage := self.usage()) is None:
+            return error
+        heaps = [heap.mem_avail for heap in usage.heap_stat[0 : min(usage.heap_num, 4)]]
+        free = max(heaps, default=usage.mem_total - usage.mem_used) * 2**20
+        if nbytes + _SLACK <= free:
+            return error
+        detail = f"{what} needs about {nbytes:,} bytes, and no heap has over {free:,} free"
+        return failure(error.function, NO_MEMORY, detail)
 
     def describe(self, address: int, nbytes: int, like: CData = None) -> CData:
         """Return a new descriptor of a range, with the flags of ``like``, which holds it."""
@@ -169,27 +171,23 @@ class Link(Resource):
 
     def copy(self, target: CData, source: CData) -> None:
         """Fill ``target`` from the start of ``source``."""
-        card, pointer_to = self.card, self.ffi.addressof
+        card = self.card
         if card.heap is not None and self.chip.name == "BM1688":
             # This chip's simulator aborts on every kind of device-to-device copy.
             detour = np.empty(target.size, np.uint8)
             self.read(self.describe(source.address, target.size), detour)
             self.write(target, detour)
-        elif card.shim.fdhw_sophgo_copy(
-            card.native, self.handle, pointer_to(target), pointer_to(source), target.size
-        ):
-            raise card.failure()
+        else:
+            pointers = map(self.ffi.addressof, (target, source))
+            self._use_firmware(card.shim.fdhw_sophgo_copy, *pointers, target.size)
 
     def fill(self, target: CData, pattern: bytes) -> None:
         """Repeat ``pattern`` over ``target``, without the host's memory taking part."""
         while len(pattern) > 4 and pattern[: len(pattern) // 2] * 2 == pattern:
             pattern = pattern[: len(pattern) // 2]
         if len(pattern) <= 4:
-            card, value = self.card, self.ffi.from_buffer(pattern)
-            if card.shim.fdhw_sophgo_fill(
-                card.native, self.handle, self.ffi.addressof(target), value, len(pattern)
-            ):
-                raise card.failure()
+            pointer, value = self.ffi.addressof(target), self.ffi.from_buffer(pattern)
+            self._use_firmware(self.card.shim.fdhw_sophgo_fill, pointer, value, len(pattern))
             return
         # bmlib repeats four bytes at most: lay one element down, then keep doubling it.
         for at in range(0, len(pattern), 4):
@@ -198,3 +196,20 @@ class Link(Resource):
         while (step := min(done, target.size - done)) > 0:
             self.copy(self.describe(target.address + done, step, target), target)
             done += step
+
+    def _use_firmware(self, function: Callable[..., int], *arguments: object) -> None:
+        """Make a call that runs a part of the firmware, which bmlib loads from a file."""
+        if self.chip.name == "BM1688":  # there, it would launch a function that is not set
+            self._check_firmware()
+        if function(self.card.native, self.handle, *arguments):
+            error = self.card.failure()
+            if not self.card.hung:
+                check_descriptors_left()
+                self._check_firmware()
+            raise error
+
+    def _check_firmware(self) -> None:
+        if self.card.heap is None and (name := self.library.missing_firmware(self.chip.name)):
+            raise UnavailableError(
+                f"fills and copies on the device need libsophon's firmware, {name}"
+            )

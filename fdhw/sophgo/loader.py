@@ -9,16 +9,13 @@ from __future__ import annotations
 import os
 import re
 import threading
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from fdhw import libraries
 from fdhw.errors import InputError, ModelError, UnavailableError
 from fdhw.libraries import Library
 from fdhw.sophgo import simulator as simulators
-
-SDK_FOLDER = Path("/opt/sophon/libsophon-current/lib")
+from fdhw.sophgo.sdk import SDK_FOLDER, Sdk, open_shim
 
 _RUNTIME_NAMES = ("libbmrt.so.1.0", "libbmrt.so")
 _BMLIB_NAMES = ("libbmlib.so.0", "libbmlib.so")
@@ -36,32 +33,16 @@ _ADVICE = (
     "or use the simulator (simulator=True, or --simulator)"
 )
 
-CData = Any  # a CFFI pointer or struct
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class SophgoLibrary(Library):
-    """libbmrt and bmlib, with the shim through which the calls that can throw or wait go."""
-
-    shim: Library
-
-
 _lock = threading.Lock()
-_loaded: SophgoLibrary | None = None
+_loaded: Sdk | None = None
 
 
-def open_shim() -> Library:
-    """Load ``drivers/sophgo_shim.cpp``."""
-    ffi = libraries.declarations("sophgo_shim")
-    return libraries.open_library(ffi, libraries.NATIVE_DIR / "libfdhw_sophgo_shim.so")
-
-
-def load_library(simulator: str | None = None, library: object = None) -> SophgoLibrary:
+def load_library(simulator: str | None = None, library: object = None) -> Sdk:
     """Return the library that the options, the environment or the usual places lead to."""
     if simulator is not None and library is not None:
         raise InputError("give either simulator= or library=, not both")
     chosen = libraries.chosen_path(library, "FDHW_SOPHGO_DIR")
-    substitute: SophgoLibrary | None = libraries.substitute_for("sophgo")
+    substitute: Sdk | None = libraries.substitute_for("sophgo")
     if substitute is not None:
         return substitute
     if os.environ.get("FDHW_STUB") == "sophgo":  # that command's library outranks the options too
@@ -74,9 +55,9 @@ def load_library(simulator: str | None = None, library: object = None) -> Sophgo
         return _open(_usual_runtime())
 
 
-def library_in_use() -> SophgoLibrary:
+def library_in_use() -> Sdk:
     """Return the library that this process has already loaded, to which its handles belong."""
-    substitute: SophgoLibrary | None = libraries.substitute_for("sophgo")
+    substitute: Sdk | None = libraries.substitute_for("sophgo")
     if substitute is not None:
         return substitute
     with _lock:
@@ -149,7 +130,7 @@ def _runtime_in(place: Path, origin: str) -> Path:
     return runtime
 
 
-def _open(runtime: Path) -> SophgoLibrary:
+def _open(runtime: Path) -> Sdk:
     global _loaded
     runtime = runtime.parent.resolve() / runtime.name
     bmlib = _first_file(runtime.parent, _BMLIB_NAMES)
@@ -167,7 +148,7 @@ def _open(runtime: Path) -> SophgoLibrary:
     ffi = libraries.declarations("sophgo")
     if bmlib is not None:  # the SDK's libbmrt does not look beside itself
         libraries.open_library(ffi, bmlib)
-    library = SophgoLibrary(libraries.open_library(ffi, runtime).lib, ffi, runtime, open_shim())
+    library = Sdk(libraries.open_library(ffi, runtime).lib, ffi, runtime, open_shim())
     library.require("Sophgo runtime", *_REQUIRED)
     if library.has("BMRT_LOG_LEVEL_THRESHOLD") and "BMRT_LOG_VERSION" not in os.environ:
         # Some releases print progress on stdout. The lines that explain a failure are kept.

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import weakref
 
-from fdhw.errors import DriverError, InputError, ModelError
+from fdhw.errors import DriverError, InputError, ModelError, OutOfMemoryError
 from fdhw.formats.bmodel import BModel, Network, Stage, Tensor
-from fdhw.resources import Resource
+from fdhw.resources import Hold, Resource
+from fdhw.sophgo.allocator import Block
 from fdhw.sophgo.card import logger
 from fdhw.sophgo.device import Device
-from fdhw.sophgo.link import Block
-from fdhw.sophgo.loader import CData
+from fdhw.sophgo.sdk import CData
+from fdhw.sophgo.status import failure
 
 _RUNTIME_OVERHEAD = 2**20  # a generous bound on what a network takes beyond its file's figures
 # The parts of bm_memory_needs_t that we provide: all but the weights. Given memory for those, the
@@ -42,6 +44,10 @@ class Runtime(Resource):
         link.runtimes.add(self.pointer)
         self.users: set[int] = set()
         self._blocks: list[Block] = []
+        # A device's runtimes share one table of weights, which in libsophon 0.5.1 goes on using
+        # the handle of the first.
+        self._weights_hold: Hold | None = link.card.weights_hold() or link.held()
+        link.card.weights_hold = weakref.ref(self._weights_hold)
         super().__init__(device)
         try:
             self._load(data, label)
@@ -76,6 +82,8 @@ class Runtime(Resource):
     def _load(self, data: memoryview, label: str) -> None:
         lib, ffi, card = self.link.lib, self.link.ffi, self.link.card
         with card.lock, ffi.from_buffer(data) as raw:
+            if card.heap is None:
+                self._check_installation(label)
             memory = self._own_memory(raw, label) if self._would_disturb_another() else None
             if card.heap is not None:
                 card.heap.add_runtime(id(self), self._footprint())
@@ -91,12 +99,34 @@ class Runtime(Resource):
                 len(raw),
                 memory or ffi.NULL,
             ):
-                raise card.failure(
+                error = card.failure(
                     f"the runtime refused {label}, which is for the {self.model.chip}; "
                     "the device may be full, or its SDK older than the model's compiler"
                 )
+                scratch = max(network.scratch_bytes for network in self.model.networks.values())
+                raise self.link.explain(error, self.model.payload_bytes + scratch, label)
         if missing := self.model.networks.keys() - self._network_names():
             raise ModelError(f"the runtime did not load network {min(missing)!r} of {label}")
+
+    def _check_installation(self, label: str) -> None:
+        library, allocator = self.link.library, self.link.allocator
+        if self.model.has_cpu_layers:
+            library.open_cpu_layers()
+        # The runtime crashes if it has no room for its copy of the firmware.
+        if nbytes := library.firmware_bytes(self.model.firmware_bytes):
+            try:
+                allocator.free([allocator.allocate_alone(nbytes)])
+            except OutOfMemoryError as error:
+                detail = f"there is no room for the firmware of {label}: {error.detail}"
+                raise failure(error.function, error.code, detail) from None
+
+    def reserve(self, network: Network, queue: CData) -> None:
+        """Allocate now the scratch memory that a chip of several cores would at a first launch."""
+        card = self.link.card
+        for stage in range(0 if self.has_one_scratch else len(network.stages)):
+            if card.shim.fdhw_sophgo_reserve(queue, self.pointer[0], network.name.encode(), stage):
+                what = f"network {network.name!r}"
+                raise self.link.explain(card.failure(f"in {what}"), network.scratch_bytes, what)
 
     def _would_disturb_another(self) -> bool:
         """Tell whether loading in the usual way could make another model give wrong numbers.
@@ -119,7 +149,9 @@ class Runtime(Resource):
                     f"{label} needs 4 GiB or more in one piece, so with this SDK it must be the "
                     f"first model that is loaded on {self.device}"
                 )
-            self._blocks.append(self.link.allocate(max(nbytes, 1)))  # -1 is used as an address
+            self._blocks.append(
+                self.link.allocator.allocate(max(nbytes, 1))
+            )  # -1 is used as an address
             part.address = self._blocks[-1].address
         return needs
 
@@ -180,11 +212,12 @@ class Runtime(Resource):
     def on_release(self) -> None:
         card = self.link.card
         with card.lock:
-            failed = card.shim.fdhw_sophgo_destroy(card.native, self.pointer)
-            if failed:
+            was_hung = card.hung
+            if card.shim.fdhw_sophgo_destroy(card.native, self.pointer) and not was_hung:
                 logger.warning("%s, while closing a model", str(card.failure()))
+            self._weights_hold = None
             self.link.runtimes.discard(self.pointer)
             card.pooled.discard(id(self))
             if card.heap is not None:
                 card.heap.remove_runtime(id(self))
-            self.link.free(self._blocks)
+            self.link.allocator.free(self._blocks)

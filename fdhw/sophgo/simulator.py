@@ -8,10 +8,11 @@ from pathlib import Path
 
 from fdhw.errors import InputError, UnavailableError
 from fdhw.files import cache_dir
+from fdhw.interrupts import pass_on
 
 __all__ = ["CHIPS", "VERSION", "folder", "install", "installed"]
 
-CHIPS = ("bm1684", "bm1684x", "bm1688")
+CHIPS = ("bm1684", "bm1684x", "bm1688", "cv184x", "bm1684x2")
 VERSION = "1.30.2"
 OLDEST_GLIBC = (2, 34)
 
@@ -23,6 +24,9 @@ SIZES = {
     "libcmodel_bm1684.so": 3_319_272,
     "libcmodel_bm1684x.so": 7_861_008,
     "libcmodel_bm1688.so": 8_101_496,
+    "libcmodel_cv184x.so": 8_316_416,
+    "libcmodel_bm1684x2.so": 9_932_528,
+    "libbmlib_bm1684x2.so.0": 2_582_344,
 }
 
 
@@ -33,20 +37,27 @@ def folder(chip: str) -> Path:
     check_machine()
     path = root() / chip
     if not _is_whole(chip):
-        state = "is damaged" if os.path.exists(path) else "is not installed"
-        raise UnavailableError(
-            f"Sophgo's simulator {state} in {path}: run 'fdhw simulator install'"
-        )
+        state = "is not installed in"
+        if os.path.exists(path):
+            state = "is damaged in"
+        elif missing() != CHIPS:
+            state = "was installed before fdhw knew this chip, and lacks"
+        raise UnavailableError(f"Sophgo's simulator {state} {path}: run 'fdhw simulator install'")
     return path
 
 
 def installed() -> bool:
     """Tell whether the cache holds the simulator of every chip."""
-    return all(_is_whole(chip) for chip in CHIPS)
+    return not missing()
+
+
+def missing() -> tuple[str, ...]:
+    """Return the chips whose simulator the cache lacks, or holds damaged."""
+    return tuple(chip for chip in CHIPS if not _is_whole(chip))
 
 
 def install(wheel: str | os.PathLike[str] | None = None, *, progress: bool = False) -> Path:
-    """Put the simulators in the cache, unless they are there, and return their folder.
+    """Put the simulators that it lacks in the cache, and return their folder.
 
     They come from Sophgo's tpu-mlir wheel: the file ``wheel``, or else a download by pip.
     ``progress`` reports each step on standard error.
@@ -64,8 +75,12 @@ def root() -> Path:
 def contents(chip: str) -> dict[str, str]:
     """Map the files of a chip's folder to their names in the wheel."""
     # libbmrt finds the others beside itself. It opens libcpuop for layers that run on the CPU.
-    shared = ("libbmlib.so.0", "libbmrt.so.1.0", "libcpuop.so")
-    return {name: name for name in shared} | {"libcmodel.so": f"libcmodel_{chip}.so"}
+    return {
+        "libbmlib.so.0": "libbmlib_bm1684x2.so.0" if chip == "bm1684x2" else "libbmlib.so.0",
+        "libbmrt.so.1.0": "libbmrt.so.1.0",
+        "libcpuop.so": "libcpuop.so",
+        "libcmodel.so": f"libcmodel_{chip}.so",
+    }
 
 
 def check_machine() -> None:
@@ -90,5 +105,6 @@ def _is_whole(chip: str) -> bool:
         return all(
             (path / name).stat().st_size == SIZES[member] for name, member in contents(chip).items()
         )
-    except OSError:
+    except OSError as error:
+        pass_on(error)
         return False

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import os
+
 from fdhw.errors import DriverError, OutOfMemoryError
+from fdhw.files import check_descriptors
+from fdhw.interrupts import pass_on
 
 NO_MEMORY = 5
 
@@ -28,6 +32,16 @@ def failure(function: str, status: int | None, detail: str = "") -> DriverError:
     """Return the error for a call that did not succeed."""
     kind = OutOfMemoryError if status == NO_MEMORY else DriverError
     return kind(function, status, _NAMES.get(status or -1, ""), detail)
+
+
+def check_descriptors_left() -> None:
+    """After a failure, raise if the cause may be that there are no file descriptors left."""
+    try:
+        for descriptor in os.pipe():
+            os.close(descriptor)
+    except OSError as error:
+        pass_on(error)
+        check_descriptors(error)
 
 
 def check(function: str, status: int) -> None:

@@ -31,6 +31,7 @@ def bmodel(
     dynamic: bool = False,
     cores: int = 1,
     io_alone: bool = False,
+    scratch: int = 0,
     networks: Mapping[str, Any] | None = None,
     chip: str = "BM1684X",
 ) -> bytes:
@@ -38,16 +39,17 @@ def bmodel(
 
     Each of ``stages`` is a size for every -1 in the shapes, or a dict from tensor name to shape.
     A ``dynamic`` network takes any shape up to a stage's. ``io_alone`` is the address mode in which
-    inputs and outputs lie outside the scratch memory.
+    inputs and outputs lie outside the scratch memory, of which a network takes ``scratch`` bytes.
 
     ``networks`` adds networks by name. Each is ``(inputs, outputs)``, or a dict of those two and
-    any of the options from ``stages`` to ``io_alone``, which otherwise apply to all networks.
+    any of the options from ``stages`` to ``scratch``, which otherwise apply to all networks.
     """
     shared: dict[str, Any] = {
         "stages": stages,
         "dynamic": dynamic,
         "cores": cores,
         "io_alone": io_alone,
+        "scratch": scratch,
     }
     if not isinstance(networks, Mapping | None):
         raise InputError(f"networks must be a dict by name, not {networks!r}")
@@ -86,6 +88,7 @@ def _network(
     dynamic: bool,
     cores: int,
     io_alone: bool,
+    scratch: int,
 ) -> Network:
     for side in (inputs, outputs):
         if not (isinstance(side, Sequence) and side and all(type(t) is TensorInfo for t in side)):
@@ -105,7 +108,10 @@ def _network(
         )
     mode = IO_ALONE if flag("io_alone", io_alone) else 0
     cores = integer("cores", cores, 1, MAX_CORES)
-    return Network(name, flag("dynamic", dynamic), cores, mode, tuple(compiled))
+    scratch = integer("scratch", scratch, 0, 2**62)
+    return Network(
+        name, flag("dynamic", dynamic), cores, mode, tuple(compiled), scratch_bytes=scratch
+    )
 
 
 def _tensor(info: TensorInfo, stage: Any, *, is_input: bool) -> Tensor:
@@ -171,6 +177,7 @@ def _write(networks: Sequence[Network], chip: str) -> bytes:
             {
                 0: vector([*map(tensor, each.inputs)]),
                 1: vector([*map(tensor, each.outputs)]),
+                3: ("Uint64", net.scratch_bytes),
                 5: ("Int32", net.dynamic),
                 16: ("Uint32", net.cores),
             }

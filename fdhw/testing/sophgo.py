@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from fdhw.dtypes import SOPHGO
-from fdhw.errors import InputError, ModelError
+from fdhw.errors import InputError, ModelError, UnavailableError
 from fdhw.formats import bmodel
 from fdhw.host import HostArray
 from fdhw.info import TensorInfo
 from fdhw.libraries import Library
-from fdhw.options import flag
-from fdhw.sophgo.loader import SophgoLibrary, open_shim
+from fdhw.options import flag, integer
+from fdhw.resources import Resource
+from fdhw.sophgo.card import Card
+from fdhw.sophgo.sdk import Sdk, open_shim
 from fdhw.testing import compute
-from fdhw.testing.records import StubViolation
+from fdhw.testing.records import Allocation, StubViolation
 from fdhw.testing.stub import Stub, _Overlay
 
 
@@ -31,6 +34,8 @@ _CHIPS = {
     "bm1684": _Chip(0x1684, 1, ("BM1684",)),
     "bm1684x": _Chip(0x1686, 1, ("BM1684X", "BM1686")),
     "bm1688": _Chip(0x1686A200, 2, ("BM1688", "CV186X", "BM1686")),
+    "cv184x": _Chip(0x184, 1, ("CV184X",)),
+    "bm1684x2": _Chip(0x1694, 4, ("BM1684X2",)),
 }
 _ANY_CHIP = _Chip(0, bmodel.MAX_CORES, ())
 
@@ -57,10 +62,14 @@ _CAN_FAIL = (
     *_CALLS_BACK,
     "bm_dev_getcount",
     "bm_dev_request",
+    "bm_get_chip_temp",
     "bm_get_chipid",
     "bm_get_driver_version",
     "bm_get_misc_info",
     "bm_get_stat",
+    "bm_get_tpu_scalar_num",
+    "bm_image_attach",
+    "bm_image_create",
     "bm_mem_flush_device_mem",
     "bm_mem_flush_partial_device_mem",
     "bm_mem_invalidate_device_mem",
@@ -71,9 +80,20 @@ _CAN_FAIL = (
     "bm_memcpy_d2s_partial_offset",
     "bm_memcpy_s2d_partial",
     "bm_memcpy_s2d_partial_offset",
+    "bmcv_image_convert_to",
+    "bmcv_image_vpp_basic",
     "bmrt_create",
     "bmrt_get_network_info",
+    "bmrt_pre_alloc_neuron_multi_cores",
 )
+_ALLOCATES = ("bm_malloc_device_byte", "bm_malloc_device_byte_heap")
+_CAN_THROW = (
+    "bmrt_destroy",
+    "bmrt_launch_tensor_ex",
+    "bmrt_launch_tensor_multi_cores",
+    "bmrt_pre_alloc_neuron_multi_cores",
+)
+_WAITS = tuple(name for name in _CALLS_BACK if "sync" in name)
 
 
 def stub_sophgo(
@@ -84,21 +104,57 @@ def stub_sophgo(
     log: bool = True,
     *,
     soc: bool = False,
+    cores: int | None = None,
+    firmware: int | None = 0,
+    bmcv: bool = True,
 ) -> SophgoStub:
     """Stand in for Sophgo's libraries in a ``with`` block. The stub loads real bmodels.
 
     With no ``chip`` it takes a model for any. ``memory`` is each device's, in bytes. ``abi`` is
     ``"0.5.0"`` or ``"0.5.1"``, whose structs differ. ``soc`` makes it a board that maps memory.
+    ``cores`` is for a chip with fewer than its kind. ``firmware`` is the device memory that a load
+    needs for it, or ``None`` if its file is missing. Without ``bmcv``, that library is missing.
     """
     if chip is not None and not (isinstance(chip, str) and chip.lower() in _CHIPS):
         raise InputError(f"chip must be None or one of {', '.join(_CHIPS)}, not {chip!r}")
     if not isinstance(abi, str) or abi not in _FILES:
         raise InputError(f"abi must be {' or '.join(map(repr, _FILES))}, not {abi!r}")
     chosen = _CHIPS[chip.lower()] if chip else _ANY_CHIP
-    options = {"chip": chosen.id, "cores": chosen.cores, "soc": flag("soc", soc)}
+    if cores is not None:
+        chosen = chosen._replace(cores=integer("cores", cores, 1, chosen.cores))
+    options = {
+        "chip": chosen.id,
+        "cores": chosen.cores,
+        "soc": flag("soc", soc),
+        "hung": 0,
+        "pace": 0,
+    }
+    options["firmware"] = -1 if firmware is None else integer("firmware", firmware, 0, 2**32 - 1)
     stub = SophgoStub(_FILES[abi], devices=devices, memory=memory, log=log, options=options)
-    stub._chip = chosen
+    stub._chip, stub._has_bmcv = chosen, flag("bmcv", bmcv)
     return stub
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _StubSdk(Sdk):
+    """An installation that has what the stub was told, whatever this machine has."""
+
+    firmware: int
+    has_bmcv: bool
+
+    def missing_firmware(self, chip: str) -> str | None:
+        return "which this stub lacks" if self.firmware < 0 else None
+
+    def firmware_bytes(self, in_model: int) -> int:
+        return max(self.firmware, 0)
+
+    def open_cpu_layers(self) -> None:
+        pass
+
+    def bmcv_path(self) -> Path:
+        if not self.has_bmcv:
+            raise UnavailableError("there is no libbmcv.so: this stub was made with bmcv=False")
+        return self.path
 
 
 class SophgoStub(Stub):
@@ -106,10 +162,39 @@ class SophgoStub(Stub):
 
     _kind = "sophgo"
     _header = "sophgo"
-    _failures: ClassVar = dict.fromkeys(_CAN_FAIL, _FAILURE) | {"bm_malloc_device_byte": _NO_MEMORY}
+    _failures: ClassVar = dict.fromkeys(_CAN_FAIL, _FAILURE) | dict.fromkeys(_ALLOCATES, _NO_MEMORY)
     _calls_back = _CALLS_BACK
 
     _chip = _ANY_CHIP
+    _has_bmcv = True
+
+    def throw(self, function: str, nth: int = 1) -> None:
+        """Make the ``nth`` call of ``function`` from now throw a C++ exception, as on a card.
+
+        That ends the process if the call is a raw one through ``library``.
+        """
+        self._check_name(function, _CAN_THROW, "can throw")
+        nth, status = integer("nth", nth, 1, 2**63), self._controls.STUB_SOPHGO_THROW
+        self._control("stub_add_fault", function.encode(), nth, status)
+
+    def hang(self, seconds: float = 0, *, looks_busy: bool = False) -> None:
+        """Stop the TPU for good. Each wait fails after ``seconds``, and ``bmrt_destroy`` throws.
+
+        If it ``looks_busy``, a thread's wait succeeds instead, as it can on the BM1688.
+        """
+        for function in filter(self.library.has, _WAITS):
+            self.delay(function, seconds)
+        self._control("stub_set_option", b"hung", 1 + flag("looks_busy", looks_busy))
+
+    def time_out_after(self, launches: int) -> None:
+        """Make the TPU so slow that a wait's time is up when ``launches`` have ended."""
+        self._control("stub_set_option", b"pace", integer("launches", launches, 1, 2**62))
+
+    def _leaks(self, earlier: Collection[Resource], known: Collection[Allocation]) -> list[str]:
+        library = self._library
+        if isinstance(library, Sdk) and any(card.hung for card in Card.opened(library)):
+            known = {*self.handles, *self.allocations}  # nothing can be freed on a hung TPU
+        return super()._leaks(earlier, known)
 
     def _open(self, path: Path) -> Library:
         controls = self._own_controls("stub_sophgo")
@@ -118,9 +203,8 @@ class SophgoStub(Stub):
         library, shim = super()._open(path), open_shim()
         raising = {name: self._raising(getattr(shim.lib, name)) for name in _SHIM_CALLS_BACK}
         self._shim = _Overlay(shim.lib, raising)
-        return SophgoLibrary(
-            library.lib, library.ffi, path, Library(self._shim, shim.ffi, shim.path)
-        )
+        overlaid, firmware = Library(self._shim, shim.ffi, shim.path), self._options["firmware"]
+        return _StubSdk(library.lib, library.ffi, path, overlaid, firmware, self._has_bmcv)
 
     def _announce_compute(self) -> None:
         super()._announce_compute()
@@ -141,12 +225,18 @@ class SophgoStub(Stub):
         if self._chip.runs and model.chip not in self._chip.runs:
             return
         cores = self._chip.cores
-        if not self._chip.runs:  # it becomes the model's chip
+        if cores == _ANY_CHIP.cores:  # it becomes the model's chip
             cores = max((c.cores for c in _CHIPS.values() if model.chip in c.runs), default=cores)
         self._networks.update(model.networks)
-        load.loaded = all(self._add(load.runtime, net, cores) for net in model.networks.values())
+        key = hash((model.payload_bytes, *model.networks, *model.metadata.values()))
+        weights = {"weights_bytes": model.payload_bytes, "weights_key": key % 2**48 + 1}
+        load.loaded = all(
+            self._add(load.runtime, net, cores, weights) for net in model.networks.values()
+        )
 
-    def _add(self, runtime: int, network: bmodel.Network, chip_cores: int) -> bool:
+    def _add(
+        self, runtime: int, network: bmodel.Network, chip_cores: int, weights: dict[str, int]
+    ) -> bool:
         ffi = self._ffi
         tensors = [tensor for stage in network.stages for tensor in stage.inputs + stage.outputs]
         texts = {each.name: ffi.new("char[]", each.name.encode()) for each in tensors}
@@ -168,7 +258,9 @@ class SophgoStub(Stub):
             "input_num": len(network.stages[0].inputs),
             "output_num": len(network.stages[0].outputs),
             "stage_num": len(network.stages),
+            "scratch_bytes": network.scratch_bytes,
             "tensors": table,
+            **weights,
         }
         if network.cores > spec["chip_cores"]:
             return False

@@ -1,4 +1,5 @@
+LINKED = ("-lfdhw_stub_core", "-lm", "-lstdc++")  # the last, to throw as the vendor's runtime does
 LIBRARIES = {
-    "libfdhw_stub_sophgo.so": ["-lfdhw_stub_core"],
-    "libfdhw_stub_sophgo_0_5_0.so": ["-DOLDER_LAYOUT", "-lfdhw_stub_core"],
+    "libfdhw_stub_sophgo.so": [*LINKED],
+    "libfdhw_stub_sophgo_0_5_0.so": ["-DOLDER_LAYOUT", *LINKED],
 }

@@ -18,6 +18,7 @@ const stub_kind_t HANDLE = {"device handle", STUB_HANDLE, false, NULL};
 static void reset(stub_t *self) {
     (void)self;
     reset_queues();
+    reset_weights();
 }
 
 STUB_DEFINE(stub, reset, NULL)
@@ -95,10 +96,30 @@ bm_status_t bm_get_stat(bm_handle_t handle, bm_dev_stat_t *stat) {
     if (!object) return call.status;
     int total = stub.memory >> 20 < INT32_MAX ? (int)(stub.memory >> 20) : INT32_MAX;
     int used = (int)(stub.used[object->device] >> 20);
-    *stat = (bm_dev_stat_t){.mem_total = total, .mem_used = used, .heap_num = 1};
-    stat->heap_stat[0] = (bm_heap_stat_t){total, used < total ? total - used : 0, used};
+    *stat = (bm_dev_stat_t){total, used, is_busy(object->device) ? 100 : 0, HEAPS, {{0, 0, 0}}};
+    for (int heap = 0; heap < HEAPS; heap++) /* they all draw on the same memory */
+        stat->heap_stat[heap] = (bm_heap_stat_t){total, used < total ? total - used : 0, used};
     return SUCCESS;
 }
+
+bm_status_t bm_get_chip_temp(bm_handle_t handle, unsigned int *celsius) {
+    STUB_CALL(&stub, call, "handle=%p", (void *)handle);
+    if (!begin_query(&call, handle, celsius)) return call.status;
+    if (stub_option(&stub, "soc", 0)) return call.status = NOT_SUPPORTED;
+    *celsius = 45;
+    return SUCCESS;
+}
+
+#ifndef OLDER_LAYOUT
+bm_status_t bm_get_tpu_scalar_num(bm_handle_t handle, unsigned int *cores) {
+    STUB_CALL(&stub, call, "handle=%p", (void *)handle);
+    if (!begin_query(&call, handle, cores)) return call.status;
+    int count = stub_option(&stub, "cores", ANY_CORES);
+    if (count == ANY_CORES) return call.status = NOT_SUPPORTED;
+    *cores = count;
+    return SUCCESS;
+}
+#endif
 
 bm_status_t bm_get_misc_info(bm_handle_t handle, bm_misc_info_t *info) {
     STUB_CALL(&stub, call, "handle=%p", (void *)handle);

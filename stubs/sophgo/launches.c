@@ -75,7 +75,7 @@ static bool allocate_outputs(stub_call_t *call, const request_t *request, const 
     for (int i = 0; i < request->output_num; i++, tensor++) {
         uint64_t size = tensor_bytes(tensor->dtype, tensor->rank, tensor->dims);
         stub_object_t *memory =
-            size > UINT32_MAX ? NULL : stub_new(call, &MEMORY, launch->runtime->device, size);
+            size > UINT32_MAX ? NULL : new_memory(call, &MEMORY, launch->runtime->device, size);
         if (!memory) {
             while (i--) stub_free(call, stub_find(&stub, request->outputs[i].device_mem.address));
             return false;
@@ -116,8 +116,30 @@ static void report_outputs(const request_t *request, const launch_t *launch) {
     }
 }
 
+static bool lie_back_to_back(const range_t *ranges, int count) {
+    for (int i = 1; i < count; i++)
+        if (ranges[i].address != ranges[i - 1].address + ranges[i - 1].size) return false;
+    return true;
+}
+
+/* Whether the real runtime would meet what it calls a fatal error. */
+static bool is_fatal(stub_call_t *call, const launch_t *launch, network_t *network) {
+    const stub_network_t *spec = &network->spec;
+    if (spec->addr_mode == IO_TAG_FUSE &&
+        !(lie_back_to_back(launch->ranges, spec->input_num) &&
+          lie_back_to_back(launch->ranges + spec->input_num, spec->output_num))) {
+        stub_violation(call, "invalid address", "was given tensors that do not lie back to back, "
+                       "which network '%s' needs, and would throw", spec->name);
+        call->status = FAILURE;
+    } else if (!reserve_scratch(call, launch->runtime, network, launch->cores) ||
+               (!spec->fixed_outputs && !borrow_shapes_block(call, launch->runtime->device))) {
+        call->status = STUB_SOPHGO_THROW;
+    }
+    return call->status;
+}
+
 static launch_t *prepare(stub_call_t *call, const request_t *request, stub_object_t *runtime) {
-    const network_t *found = find_network(runtime, request->network);
+    network_t *found = find_network(runtime, request->network);
     if (!found || !is_well_formed(request, &found->spec)) return NULL;
     const stub_network_t *network = &found->spec;
     const stub_tensor_t *stage = choose_stage(call, network, request->inputs);
@@ -128,53 +150,89 @@ static launch_t *prepare(stub_call_t *call, const request_t *request, stub_objec
     if (!launch) return NULL;
     *launch = (launch_t){.runtime = runtime, .network = network, .stage = stage, .cores = cores};
     launch->tensors = memcpy(launch->ranges + count, stage, count * sizeof *stage);
-    if (bind_inputs(call, request, launch) && bind_outputs(call, request, launch)) return launch;
+    if (bind_inputs(call, request, launch) && bind_outputs(call, request, launch) &&
+        !is_fatal(call, launch, found))
+        return launch;
     free(launch);
     return NULL;
 }
 
-static bool start(stub_call_t *call, const request_t *request) {
+static void start(stub_call_t *call, const request_t *request) {
     stub_object_t *runtime = get_object(call, &RUNTIME, request->runtime);
-    if (!runtime || !get_object(call, &HANDLE, runtime->user)) return false;
+    if (!runtime || !get_object(call, &HANDLE, runtime->user)) return;
     launch_t *launch = prepare(call, request, runtime);
     if (!launch) {
-        call->status = FAILURE;
-        return false;
+        if (call->status != STUB_SOPHGO_THROW) call->status = FAILURE;
+        return;
     }
     if (launch->network->dynamic)
         guess_output_shapes(launch->network, launch->stage, launch->tensors);
     report_outputs(request, launch);
     enqueue(launch);
-    if (launch->network->fixed_outputs) return true;
+    if (launch->network->fixed_outputs) return;
     /* The caller gets the true shapes now, so it runs now. Its results still need a sync. */
     launch->pinned = true;
     bool ran = run_through(call, runtime->device, launch->number) && !launch->failed;
     report_outputs(request, launch);
     if (!ran) {
-        launch->cores = 0; /* a launch that failed is not waited for */
+        if (!is_hung()) launch->cores = 0; /* a launch that failed is not waited for */
         call->status = FAILURE;
     }
     launch->pinned = false;
     remove_finished(runtime->device);
-    return ran;
+}
+
+static bool succeeds_or_throws(int status) {
+    if (status == STUB_SOPHGO_THROW) throw_fatal();
+    return !status;
+}
+
+static int launch_on_first_core(const request_t *request) {
+    STUB_CALL_AS(&stub, call, "bmrt_launch_tensor_ex", "runtime=%p network=%s", request->runtime,
+                 request->network ? request->network : "");
+    start(&call, request);
+    return call.status;
 }
 
 bool bmrt_launch_tensor_ex(void *runtime, const char *network, const bm_tensor_t *inputs,
                            int input_num, bm_tensor_t *outputs, int output_num, bool user_mem,
                            bool user_stmode) {
-    STUB_CALL(&stub, call, "runtime=%p network=%s", runtime, network ? network : "");
-    return start(&call, &(request_t){runtime, network, inputs, input_num, outputs, output_num,
-                                     user_mem, user_stmode, NULL, 0});
+    return succeeds_or_throws(launch_on_first_core(&(request_t){
+        runtime, network, inputs, input_num, outputs, output_num, user_mem, user_stmode, NULL, 0}));
 }
 
 #ifndef OLDER_LAYOUT
+static int launch_on_cores(const request_t *request) {
+    STUB_CALL_AS(&stub, call, "bmrt_launch_tensor_multi_cores", "runtime=%p cores=%d network=%s",
+                 request->runtime, request->core_num, request->network ? request->network : "");
+    start(&call, request);
+    return call.status;
+}
+
 bool bmrt_launch_tensor_multi_cores(void *runtime, const char *network, const bm_tensor_t *inputs,
                                     int input_num, bm_tensor_t *outputs, int output_num,
                                     bool user_mem, bool user_stmode, const int *cores,
                                     int core_num) {
-    STUB_CALL(&stub, call, "runtime=%p cores=%d network=%s", runtime, core_num,
-              network ? network : "");
-    return start(&call, &(request_t){runtime, network, inputs, input_num, outputs, output_num,
-                                     user_mem, user_stmode, cores, core_num});
+    return succeeds_or_throws(
+        launch_on_cores(&(request_t){runtime, network, inputs, input_num, outputs, output_num,
+                                     user_mem, user_stmode, cores, core_num}));
+}
+
+static int reserve(const request_t *request, int stage) {
+    STUB_CALL_AS(&stub, call, "bmrt_pre_alloc_neuron_multi_cores", "runtime=%p stage=%d network=%s",
+                 request->runtime, stage, request->network ? request->network : "");
+    const stub_object_t *runtime = get_object(&call, &RUNTIME, request->runtime);
+    if (!runtime) return call.status;
+    network_t *network = find_network(runtime, request->network);
+    if (!network || stage < 0 || stage >= network->spec.stage_num) return call.status = FAILURE;
+    uint64_t cores = choose_cores(&call, request, &network->spec);
+    if (!cores) return call.status = FAILURE;
+    return call.status = reserve_scratch(&call, runtime, network, cores) ? 0 : STUB_SOPHGO_THROW;
+}
+
+bool bmrt_pre_alloc_neuron_multi_cores(void *runtime, const char *network, int stage,
+                                       const int *cores, int core_num) {
+    request_t request = {.runtime = runtime, .network = network, .cores = cores, .core_num = core_num};
+    return succeeds_or_throws(reserve(&request, stage));
 }
 #endif

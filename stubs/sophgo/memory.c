@@ -5,7 +5,7 @@
 
 #define MEMORY_KIND_BITS 7
 
-const stub_kind_t MEMORY = {"device memory", STUB_REMOTE, true, NULL};
+const stub_kind_t MEMORY = {"device memory", STUB_REMOTE, true, close_descriptor};
 
 bool overlap(range_t first, range_t second) {
     return first.size && second.size && first.address < second.address + second.size &&
@@ -47,16 +47,28 @@ void *device_writes(stub_call_t *call, range_t range, bool overwrites) {
     return stub_bytes(range.memory, range.address, range.size, overwrites);
 }
 
+static bm_status_t allocate(stub_call_t *call, bm_handle_t handle, bm_device_mem_t *mem, int heap,
+                            unsigned int size) {
+    const stub_object_t *owner = get_object(call, &HANDLE, handle);
+    if (!check_pointer(call, mem, "mem")) return call->status;
+    stub_object_t *memory =
+        heap < 0 || heap >= HEAPS ? NULL : new_memory(call, &MEMORY, owner->device, size);
+    if (!memory) return call->status = NO_MEMORY;
+    memory->user = handle;
+    *mem = (bm_device_mem_t){.address = memory->address, .flags = heap << HEAP_SHIFT, .size = size};
+    stub_note(call, "address=%#" PRIx64, memory->address);
+    return SUCCESS;
+}
+
 bm_status_t bm_malloc_device_byte(bm_handle_t handle, bm_device_mem_t *mem, unsigned int size) {
     STUB_CALL(&stub, call, "handle=%p size=%u", (void *)handle, size);
-    const stub_object_t *owner = get_object(&call, &HANDLE, handle);
-    if (!check_pointer(&call, mem, "mem")) return call.status;
-    stub_object_t *memory = stub_new(&call, &MEMORY, owner->device, size);
-    if (!memory) return call.status = NO_MEMORY;
-    memory->user = handle;
-    *mem = (bm_device_mem_t){.address = memory->address, .size = size};
-    stub_note(&call, "address=%#" PRIx64, memory->address);
-    return SUCCESS;
+    return allocate(&call, handle, mem, 0, size);
+}
+
+bm_status_t bm_malloc_device_byte_heap(bm_handle_t handle, bm_device_mem_t *mem, int heap,
+                                       unsigned int size) {
+    STUB_CALL(&stub, call, "handle=%p heap=%d size=%u", (void *)handle, heap, size);
+    return allocate(&call, handle, mem, heap, size);
 }
 
 void free_memory(stub_call_t *call, stub_object_t *memory) {
@@ -124,7 +136,7 @@ bm_status_t bm_memcpy_d2s_partial_offset(bm_handle_t handle, void *dst, bm_devic
  * device, or -1. */
 static int take_turn(stub_call_t *call, bm_handle_t handle) {
     const stub_object_t *owner = get_object(call, &HANDLE, handle);
-    if (!owner) return -1;
+    if (!owner || !has_firmware(call)) return -1;
     int device = owner->device;
     return wait_for_device(call, device) ? device : -1;
 }

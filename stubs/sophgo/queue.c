@@ -12,6 +12,8 @@ static struct queue {
 
 static uint64_t launch_count;
 
+enum { LOOKS_BUSY = 2 }; /* of the option "hung": a thread's wait succeeds, with nothing done */
+
 /* Unlike a pthread_t, this is not passed on to a later thread. */
 static uint64_t this_thread(void) {
     static uint64_t count;
@@ -26,6 +28,9 @@ static uint64_t *devices_used(void) {
     epoch = stub.epoch;
     return &devices;
 }
+
+bool is_hung(void) { return stub_option(&stub, "hung", 0); }
+bool is_busy(int device) { return queues[device].first; }
 
 static int tensor_count(const launch_t *launch) {
     return launch->network->input_num + launch->network->output_num;
@@ -126,8 +131,9 @@ static void run(stub_call_t *call, launch_t *launch) {
 /* Runs the device's launches up to the one with `number`. False if one of them failed. */
 bool run_through(stub_call_t *call, int device, uint64_t number) {
     struct queue *queue = &queues[device];
-    bool succeeded = true;
-    for (launch_t *launch = queue->first; launch && launch->number <= number;) {
+    bool succeeded = !is_hung();
+    if (!succeeded) call->status = FAILURE;
+    for (launch_t *launch = succeeded ? queue->first : NULL; launch && launch->number <= number;) {
         if (launch->has_run || !launch->cores) {
             launch = launch->next;
         } else if (!queue->running) {
@@ -162,6 +168,18 @@ bool wait_for_device(stub_call_t *call, int device) {
     return wait_through(call, device, 0, launch_count);
 }
 
+/* The last launch, up to the one with `number`, that ends before a wait times out. A thread's wait
+ * starts again at each launch of its own. */
+static uint64_t last_in_time(int device, int core, uint64_t number, bool any_thread) {
+    int64_t pace = stub_option(&stub, "pace", 0), left = pace;
+    for (const launch_t *each = queues[device].first; pace && each; each = each->next) {
+        if (each->number >= number || !(each->cores >> core & 1)) continue;
+        if (!any_thread && each->thread == this_thread()) left = pace;
+        else if (!--left) return each->number;
+    }
+    return number;
+}
+
 /* An injected failure still waits: the caller did its part, and must not be blamed later. */
 static bm_status_t synchronize(stub_call_t *call, bm_handle_t handle, int core, bool any_thread) {
     const stub_object_t *owner = stub_get(call, &HANDLE, (uintptr_t)handle);
@@ -178,7 +196,9 @@ static bm_status_t synchronize(stub_call_t *call, bm_handle_t handle, int core, 
         if (each->runtime->user == handle && each->cores >> core & 1 &&
             (any_thread || each->thread == this_thread()))
             number = each->number;
-    if (number) wait_through(call, owner->device, core, number);
+    if (!number || (!any_thread && stub_option(&stub, "hung", 0) == LOOKS_BUSY)) return call->status;
+    uint64_t reached = last_in_time(owner->device, core, number, any_thread);
+    if (wait_through(call, owner->device, core, reached) && reached < number) call->status = TIMEOUT;
     return call->status;
 }
 

@@ -61,28 +61,40 @@ void *bmrt_create(bm_handle_t handle) {
         return NULL;
     }
     runtime->user = handle;
+    join_weights(runtime);
     stub_note(&call, "runtime=%#" PRIx64, runtime->address);
     return as_pointer(runtime->address);
 }
 
-void bmrt_destroy(void *runtime) {
-    STUB_CALL(&stub, call, "runtime=%p", runtime);
+/* False where the real one cannot unload its firmware. */
+static bool destroy(void *runtime) {
+    STUB_CALL_AS(&stub, call, "bmrt_destroy", "runtime=%p", runtime);
     stub_object_t *object = stub_get_to_free(&call, &RUNTIME, (uintptr_t)runtime);
-    if (!object) return;
+    if (!object) return true;
+    if (is_hung()) call.status = STUB_SOPHGO_THROW;
+    if (call.status == STUB_SOPHGO_THROW) return false;
     abandon_launches(&call, object);
     for (stub_object_t *each = stub_next(&stub, NULL), *next; each; each = next) {
         /* Freeing memory can free a mapping too, but those sort before it. */
         next = stub_next(&stub, each);
         if (each->user == runtime) free_memory(&call, each);
     }
+    leave_weights(&call, object);
     stub_free(&call, object);
+    return true;
+}
+
+void bmrt_destroy(void *runtime) {
+    if (!destroy(runtime)) throw_from_destructor();
 }
 
 bool bmrt_load_bmodel_data(void *runtime, const void *data, size_t size) {
     STUB_CALL(&stub, call, "runtime=%p size=%zu", runtime, size);
-    if (!get_object(&call, &RUNTIME, runtime)) return false;
+    const stub_object_t *object = get_object(&call, &RUNTIME, runtime);
+    if (!object) return false;
     stub_load_t load = {(uintptr_t)runtime, data, size, false};
-    if (data && size) stub_callback(&call, STUB_SOPHGO_LOAD, &load);
+    if (data && size && firmware_fits(&call, object->device))
+        stub_callback(&call, STUB_SOPHGO_LOAD, &load);
     call.status = load.loaded ? SUCCESS : FAILURE;
     return load.loaded;
 }
@@ -91,7 +103,7 @@ static int compare_names(const void *first, const void *second) {
     return strcmp(((const network_t *)first)->spec.name, ((const network_t *)second)->spec.name);
 }
 
-const network_t *find_network(const stub_object_t *runtime, const char *name) {
+network_t *find_network(const stub_object_t *runtime, const char *name) {
     network_t key;
     key.spec.name = name;
     void *tree = ((runtime_t *)runtime->data)->by_name;
@@ -146,8 +158,8 @@ static void describe_stages(runtime_t *runtime, const stub_network_t *spec, bm_n
 }
 
 #ifndef OLDER_LAYOUT
-#define IO_ALONE 1
 #define COMPILED_ADDRESS UINT64_C(0x100000000)
+#define TAG(place) ((UINT64_C(0xb) + (place)) << 36)
 
 static const stub_kind_t IO_MEMORY = {"runtime's own memory", STUB_REMOTE, false, NULL};
 
@@ -164,7 +176,9 @@ static bool add_io_memory(stub_call_t *call, stub_object_t *object, network_t *n
         size_t size = network->info.max_input_bytes[place];
         if (size > UINT32_MAX) continue; /* no descriptor can hold it */
         uint64_t address = COMPILED_ADDRESS;
-        if (runtime->flags & BM_RUNTIME_SHARE_MEM || spec->addr_mode == IO_ALONE) {
+        if (spec->addr_mode == IO_TAG || spec->addr_mode == IO_TAG_FUSE) {
+            address = TAG(place);
+        } else if (runtime->flags & BM_RUNTIME_SHARE_MEM || spec->addr_mode == IO_ALONE) {
             stub_object_t *memory = stub_new(call, &IO_MEMORY, object->device, size);
             if (!memory) return false;
             memory->internal = true;
@@ -195,6 +209,7 @@ bool stub_sophgo_add_network(uint64_t address, const stub_network_t *spec) {
     stub_object_t *object = get_object(&call, &RUNTIME, as_pointer(address));
     if (!object) return false;
     if (find_network(object, spec->name)) return true; /* the real one skips what it has */
+    if (!load_weights(&call, object, spec) || !load_scratch(&call, object, spec)) return false;
     runtime_t *runtime = object->data;
     network_t *network = keep(runtime, sizeof *network);
     int count = spec->stage_num * (spec->input_num + spec->output_num);

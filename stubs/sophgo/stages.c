@@ -22,9 +22,10 @@ static bool is_within(const bm_shape_t *given, const stub_tensor_t *compiled) {
     return true;
 }
 
+/* A model does not say which axes vary. Three on axis 1 is taken for colours, which cannot. */
 static bool is_within_with_all_channels(const bm_shape_t *given, const stub_tensor_t *compiled) {
     return is_within(given, compiled) &&
-           (compiled->rank < 4 || given->dims[1] == compiled->dims[1]);
+           (compiled->rank < 4 || compiled->dims[1] != 3 || given->dims[1] == 3);
 }
 
 /* The stage with the smallest first input among those where `count` inputs fit. */

@@ -6,7 +6,10 @@
 #include "sophgo.h"
 #include "stub_sophgo.h"
 
-enum { SUCCESS = 0, FAILURE = 2, BAD_PARAM = 4, NO_MEMORY = 5, BAD_DATA = 6 };
+enum { SUCCESS = 0, FAILURE = 2, TIMEOUT = 3, BAD_PARAM = 4, NO_MEMORY = 5, BAD_DATA = 6 };
+enum { NOT_SUPPORTED = 9 };
+enum { IO_ALONE = 1, IO_TAG = 2, IO_TAG_FUSE = 3 };
+enum { HEAPS = 3, HEAP_SHIFT = 3 }; /* which heap is in a descriptor's flags */
 
 #define ANY_CORES 64
 
@@ -20,6 +23,7 @@ typedef struct network {
     struct network *next;
     stub_network_t spec;
     bm_net_info_t info;
+    uint64_t reserved; /* a bit for each core that it has scratch memory for */
 } network_t;
 
 /* The `data` of a runtime. Its `user`, like that of device memory, is its handle's address. */
@@ -28,6 +32,8 @@ typedef struct {
     void *by_name; /* a tsearch tree of the same networks */
     int network_count;
     uint32_t flags;
+    uint64_t weights_key;
+    stub_object_t *scratch; /* that its networks share */
     struct block *blocks; /* all that it has allocated on the host */
 } runtime_t;
 
@@ -45,6 +51,22 @@ bool check_pointer(stub_call_t *call, const void *pointer, const char *name);
 bool get_range(stub_call_t *call, int device, bm_device_mem_t mem, uint64_t offset, uint64_t size,
                range_t *range);
 
+/* card.c. The two that throw must be called once the STUB_CALL's scope has ended. */
+_Noreturn void throw_fatal(void);
+_Noreturn void throw_from_destructor(void);
+stub_object_t *new_memory(stub_call_t *call, const stub_kind_t *kind, int device, uint64_t size);
+void close_descriptor(stub_object_t *memory);
+bool has_firmware(stub_call_t *call);
+bool firmware_fits(stub_call_t *call, int device);
+void reset_weights(void);
+void join_weights(const stub_object_t *runtime);
+bool load_weights(stub_call_t *call, const stub_object_t *runtime, const stub_network_t *network);
+void leave_weights(stub_call_t *call, const stub_object_t *runtime);
+bool load_scratch(stub_call_t *call, const stub_object_t *runtime, const stub_network_t *network);
+bool reserve_scratch(stub_call_t *call, const stub_object_t *runtime, network_t *network,
+                     uint64_t cores);
+bool borrow_shapes_block(stub_call_t *call, int device);
+
 /* memory.c */
 bool overlap(range_t first, range_t second);
 void *device_reads(stub_call_t *call, range_t range);
@@ -57,7 +79,7 @@ void mark_stale(range_t range);
 void drop_mappings(stub_call_t *call, stub_object_t *memory);
 
 /* runtime.c */
-const network_t *find_network(const stub_object_t *runtime, const char *name);
+network_t *find_network(const stub_object_t *runtime, const char *name);
 uint64_t tensor_bytes(int dtype, int rank, const int *dims);
 
 /* stages.c: returns the tensors of the stage that takes these inputs, or NULL */
@@ -79,6 +101,8 @@ typedef struct launch {
     range_t ranges[]; /* like `tensors`, the inputs and then the outputs */
 } launch_t;
 
+bool is_hung(void);
+bool is_busy(int device);
 void enqueue(launch_t *launch);
 bool run_through(stub_call_t *call, int device, uint64_t number);
 void remove_finished(int device);

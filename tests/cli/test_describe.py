@@ -10,12 +10,13 @@ from tests.support import DATA, DIGITS
 
 
 def test_inspect_a_bmodel(cli):
-    assert cli("inspect", DIGITS / "digits.bmodel").stdout.splitlines()[2:7] == [
+    assert cli("inspect", DIGITS / "digits.bmodel").stdout.splitlines()[2:8] == [
         "Network digits",
         "  input   image          float32  [?, 1, 8, 8]",
         "  output  probs_Softmax  float32  [?, 10]",
-        "  stage 0: image [1, 1, 8, 8]",
-        "  stage 1: image [10, 1, 8, 8]",
+        "  stage 0: image [1, 1, 8, 8] -> probs_Softmax [1, 10]",
+        "  stage 1: image [10, 1, 8, 8] -> probs_Softmax [10, 10]",
+        "  static, 1 core, address mode basic",
     ]
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import platform
+import shutil
 import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -118,6 +119,19 @@ def test_damage_and_what_a_killed_installation_left_are_replaced(wheel, capfd):
     assert simulator.installed()
     assert leftovers() == [simulator.root().name]
     assert capfd.readouterr() == ("", "")
+
+
+def test_an_older_installation_stays_usable_and_gains_the_new_chips(cli, wheel, stub_sophgo):
+    root = simulator.install(wheel)
+    for chip in ("cv184x", "bm1684x2"):
+        shutil.rmtree(root / chip)
+    kept = simulator.folder("bm1684x").stat().st_ino
+    assert cli("run", DIGITS / "digits.bmodel", "digit.npy", "--simulator").stderr == ""
+    with pytest.raises(fdhw.UnavailableError, match=r"before fdhw knew this chip.*install"):
+        simulator.folder("cv184x")
+    assert "cv184x, bm1684x2 added" in cli("simulator", "install", "--wheel", wheel).stdout
+    assert simulator.installed()
+    assert simulator.folder("bm1684x").stat().st_ino == kept
 
 
 def test_two_at_once_unpack_once(wheel, monkeypatch):

@@ -5,10 +5,12 @@ from types import SimpleNamespace
 import numpy as np
 
 import fdhw
+from fdhw.shapes import fits
 from tests.support import DATA, DIGITS
 
 MODELS = DATA / "sophgo"
 DIGITS_MODEL = DIGITS / "digits.bmodel"
+DYNAMIC_AXES = {"dyn_shd": {"q": (1,), "k": (1,)}, "dyn_pre_packed": {"x_raw": (1, 2)}}
 
 
 def path(name):
@@ -30,7 +32,15 @@ def cases(name):
         found = {
             key[len(prefix) :]: array for key, array in arrays.items() if key.startswith(prefix)
         }
-        return {info.name: found[info.name].view(info.dtype) for info in infos} if infos else found
+        return (
+            {info.name: typed(found[info.name], info.dtype) for info in infos} if infos else found
+        )
+
+    def typed(array, dtype):
+        if array.itemsize == dtype.itemsize:
+            return array.view(dtype)
+        np.testing.assert_array_equal(array.astype(dtype), array)  # the runner widens float16
+        return array.astype(dtype)
 
     result = []
     for case in sorted({key.split("/")[0] for key in arrays}):
@@ -54,8 +64,11 @@ def bits(arrays):
 
 
 def check_every_case(name):
+    options = {"simulator": True, "dynamic_axes": DYNAMIC_AXES.get(name)}
     for case in cases(name):
-        with fdhw.load(path(name), simulator=True, network=case.net) as model:
+        with fdhw.load(path(name), network=case.net, **options) as model:
+            for info in model.outputs:
+                assert fits(case.outputs[info.name].shape, info.shape)
             assert bits(model.infer(case.inputs)) == bits(case.outputs)
             resident = {name: model.device.upload(array) for name, array in case.inputs.items()}
             assert bits(model.enqueue(resident)) == bits(case.outputs)

@@ -167,7 +167,7 @@ def test_a_result_feeds_a_launch_on_another_core_in_order():
     ):
         with model.clone(cores=[1]) as twin:
             np.testing.assert_array_equal(twin(model.enqueue(X)["y"])["y"], X * 4)
-        assert called(tpu, "multi_cores", "from_core")[:2] == [
+        assert called(tpu, "tensor_multi_cores", "from_core")[:2] == [
             "bmrt_launch_tensor_multi_cores",
             "bm_thread_sync_from_core",
         ]

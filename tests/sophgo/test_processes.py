@@ -26,6 +26,17 @@ def test_bm1684():
     """)
 
 
+@pytest.mark.parametrize("chip", ["CV184X", "BM1684X2"])
+def test_the_newest_chips(chip):
+    run(
+        """
+        (name,) = names_for(sys.argv[1])
+        check_every_case(name)
+        """,
+        chip,
+    )
+
+
 def test_opening_the_simulator_leaves_the_callers_subnormal_numbers_alone():
     run("""
         tiny = np.array([1], np.uint32).view(np.float32)
@@ -37,8 +48,8 @@ def test_opening_the_simulator_leaves_the_callers_subnormal_numbers_alone():
 def test_bm1688_with_one_core_either_core_and_both():
     run("""
         device = fdhw.sophgo.Device(simulator="bm1688")
-        assert names_for("BM1688") == ["conv_2core_bm1688", "conv_f32_bm1688"]
-        for name in names_for("BM1688"):
+        assert len(names := names_for("BM1688") + names_for("CV186X")) == 7
+        for name in names:
             check_every_case(name)
 
         (case,) = cases("conv_f32_bm1688")

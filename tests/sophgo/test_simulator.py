@@ -261,11 +261,8 @@ def test_memory_outside_the_simulators_cannot_be_wrapped(simulated):
         simulated.wrap(4096, 4, "float32")
 
 
-def test_mapping_goes_through_the_real_calls(simulated, monkeypatch):
+def test_mapping_goes_through_the_real_calls(simulated):
     with simulated.upload(np.arange(3000, dtype=np.int32)) as array:
-        with pytest.raises(fdhw.UnavailableError, match="PCIe"):
-            array.map()
-        monkeypatch.setattr(simulated, "_soc", True)  # it maps, though it says that it is a card
         with array[2000:2003].map() as view:
             view += 5
         assert array[1999:2004].numpy().tolist() == [1999, 2005, 2006, 2007, 2003]

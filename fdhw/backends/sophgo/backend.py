@@ -13,7 +13,7 @@ from fdhw.backends.base import Backend
 from fdhw.backends.sophgo import batching, opening
 from fdhw.backends.sophgo.float_io import FloatIO
 from fdhw.backends.sophgo.options import SophgoOptions
-from fdhw.backends.sophgo.stages import stage_for
+from fdhw.backends.sophgo.stages import output_bounds, shape_advice, stage_for
 from fdhw.backends.timing import BenchmarkResult, Timer
 from fdhw.dtypes import SOPHGO
 from fdhw.errors import InputError, UnavailableError
@@ -22,9 +22,10 @@ from fdhw.info import ModelInfo, TensorInfo
 from fdhw.options import integer, takes, takes_changes
 from fdhw.shapes import Shape
 from fdhw.sophgo import Device, DeviceArray
+from fdhw.sophgo.fused import launch_for
 from fdhw.sophgo.launcher import Launch, Launcher
-from fdhw.sophgo.loader import CData
 from fdhw.sophgo.runtime import Runtime
+from fdhw.sophgo.sdk import CData
 from fdhw.sources import Source
 
 if TYPE_CHECKING:
@@ -44,7 +45,8 @@ class SophgoBackend(Backend):
     ``network`` defaults to the file's first, and ``cores`` to the first that it needs.
     ``simulator`` is a chip's name, or ``True`` for the model's. ``float_io`` takes and gives
     float32 for quantised and half-precision tensors. ``any_batch`` splits and pads axis 0 over the
-    compiled stages. ``share_memory`` lets the file's networks share their scratch memory.
+    compiled stages. ``dynamic_axes`` says which axes of a dynamic network's inputs vary.
+    ``share_memory`` lets the file's networks share their scratch memory.
     """
 
     name = "sophgo"
@@ -54,6 +56,7 @@ class SophgoBackend(Backend):
     def __init__(self, source: object, options: SophgoOptions) -> None:
         file = opening.ModelFile(source)
         file.network(options.network)
+        file.check_dynamic_axes(options.dynamic_axes)
         if isinstance(options.device, Device):
             opening.check_device_options(options.device, options.simulator, options.library)
         chip = file.simulated_chip(options.simulator)
@@ -81,6 +84,26 @@ class SophgoBackend(Backend):
         return self._launcher.network.describe().stages
 
     @property
+    def stage_outputs(self) -> tuple[dict[str, Shape], ...]:
+        """The output shapes of each compiled stage; their upper bounds, if they vary."""
+        return self._launcher.network.describe().stage_outputs
+
+    @property
+    def dynamic(self) -> bool:
+        """Whether inputs may be smaller than a stage's."""
+        return self._launcher.network.dynamic
+
+    @property
+    def cores(self) -> tuple[int, ...]:
+        """The cores that the network runs on."""
+        return self._launcher.cores
+
+    @property
+    def address_mode(self) -> str:
+        """The compiler's ``--addr_mode``, such as ``"io_tag"``."""
+        return bmodel.ADDRESS_MODES[self._launcher.network.addr_mode]
+
+    @property
     def float_io(self) -> bool:
         """Whether quantised and half-precision tensors are passed as float32."""
         return self._options.float_io
@@ -100,6 +123,11 @@ class SophgoBackend(Backend):
         with self.call_lock, self.held():
             if not runtime.link.new_layout:
                 raise UnavailableError("io_buffers needs libsophon 0.5.1 or later")
+            if network.addr_mode in (bmodel.IO_TAG, bmodel.IO_TAG_FUSE, bmodel.IO_RELOC):
+                raise InputError(
+                    f"network {network.name!r} has the address mode {self.address_mode}, in which "
+                    "the runtime has no buffers: it computes in your own arrays, with no copy"
+                )
             if not runtime.share_memory and network.addr_mode != bmodel.IO_ALONE:
                 raise InputError(
                     f"the runtime has no lasting buffers for network {network.name!r}: load it "
@@ -126,9 +154,9 @@ class SophgoBackend(Backend):
             self._launch, results = batching.prepare(self._launcher, shapes)
         else:
             stage = stage_for(network, shapes)
-            self._launch = Launch(self._launcher, shapes, stage)
+            self._launch = launch_for(self._launcher, shapes, stage)
             results = [tensor.shape for tensor in stage.outputs]
-        return results if network.fixed_outputs else [(-1,) * len(shape) for shape in results]
+        return [network.output_shape(place, shape) for place, shape in enumerate(results)]
 
     def on_infer(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
         if self._floats is None:
@@ -147,6 +175,7 @@ class SophgoBackend(Backend):
     @takes_changes(SophgoOptions)
     def on_clone(self, changes: dict[str, Any]) -> Self:
         options = replace(self._options, **changes)
+        self._file.check_dynamic_axes(changes.get("dynamic_axes"))
         cores = self._file.network(options.network).cores
         if "cores" not in changes and cores != self._launcher.network.cores:
             options = replace(options, cores=None)
@@ -170,6 +199,7 @@ class SophgoBackend(Backend):
         launcher = None
         try:
             network = runtime.network(file.network(options.network).name)
+            network = opening.with_dynamic_axes(network, options.dynamic_axes)
             if options.any_batch:
                 batching.check_batched(network)
             cores = opening.chosen_cores(options.cores, network, runtime)
@@ -178,6 +208,7 @@ class SophgoBackend(Backend):
             self._options = replace(options, device=runtime.device.index)
             self._floats = (FloatIO(network.stages[0]) or None) if options.float_io else None
             self.may_write_over_inputs = launcher.may_alias and not options.any_batch
+            self.output_bounds, self.shape_advice = output_bounds(network), shape_advice(network)
             inputs, outputs = self._declarations(network)
             super().__init__(
                 inputs=inputs,

@@ -17,6 +17,7 @@ from fdhw.formats.bmodel import Network, Stage
 from fdhw.host import HostArray
 from fdhw.info import TensorInfo
 from fdhw.shapes import Shape
+from fdhw.sophgo.fused import launch_for
 from fdhw.sophgo.launcher import Launch, Launcher
 
 
@@ -67,7 +68,7 @@ def prepare(launcher: Launcher, shapes: Sequence[Shape]) -> tuple[Launch | Batch
         stage
         for stage in network.stages
         if all(
-            takes(network, tensor.shape, (tensor.shape[0], *shape[1:]))
+            takes(network, tensor, (tensor.shape[0], *shape[1:]))
             for tensor, shape in zip(stage.inputs, shapes, strict=True)
         )
     ]
@@ -77,7 +78,7 @@ def prepare(launcher: Launcher, shapes: Sequence[Shape]) -> tuple[Launch | Batch
     results = [(batch, *tensor.shape[1:]) for tensor in stages[0].outputs]
     sizes = sorted(stage.inputs[0].shape[0] for stage in stages)
     if batch in sizes or (network.dynamic and batch < sizes[-1]):
-        return Launch(launcher, shapes, stage_for(network, shapes)), results
+        return launch_for(launcher, shapes, stage_for(network, shapes)), results
     return Batches(launcher, shapes, stages[0], sizes), results
 
 
@@ -94,7 +95,7 @@ class Batches:
         self._launches: dict[int, Launch] = {}
         for size in {self._largest, self._last} - {0}:
             part = [(size, *shape[1:]) for shape in shapes]
-            self._launches[size] = Launch(launcher, part, stage_for(launcher.network, part))
+            self._launches[size] = launch_for(launcher, part, stage_for(launcher.network, part))
 
     def run(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
         if any(isinstance(target, DeviceArray) for target in out):

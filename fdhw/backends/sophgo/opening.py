@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from fdhw.errors import InputError, ModelError, UnavailableError
 from fdhw.formats import bmodel
 from fdhw.formats.bmodel import BModel, Network
+from fdhw.interrupts import pass_on
 from fdhw.options import integer
 from fdhw.sophgo import loader
 from fdhw.sophgo.chips import chips_for
@@ -43,6 +45,21 @@ class ModelFile:
                     )
         return network
 
+    def check_dynamic_axes(self, option: Mapping[str, object] | None) -> None:
+        """Refuse names that no dynamic network takes. Any may be for a clone's network."""
+        if not option:
+            return
+        dynamic = (network for network in self.model.networks.values() if network.dynamic)
+        known = {tensor.name: None for each in dynamic for tensor in each.stages[0].inputs}
+        for name in option.keys() - known:
+            listed = (
+                f"they take {', '.join(map(repr, list(known)[:20]))}" if known else "it has none"
+            )
+            raise InputError(
+                f"dynamic_axes names {name!r}, which is no input of a dynamic network in "
+                f"{self._label}: {listed}"
+            )
+
     def simulated_chip(self, simulator: object) -> str | None:
         """Return the chip that a ``simulator=`` option asks for. ``True`` means the model's."""
         if simulator is not True:
@@ -63,7 +80,8 @@ class ModelFile:
     def _file_version(self) -> object:
         try:
             status = os.stat(self._source.path or "")
-        except OSError:  # no file, which reading it reports
+        except OSError as error:  # no file, which reading it reports
+            pass_on(error)
             return None
         return status.st_ino, status.st_size, status.st_mtime_ns
 
@@ -84,16 +102,33 @@ def check_device_options(device: Device, simulator: object, library: object) -> 
         ) from None
 
 
+def with_dynamic_axes(
+    network: Network, option: Mapping[str, int | Sequence[int]] | None
+) -> Network:
+    """Return ``network`` with what ``dynamic_axes=`` says of its inputs."""
+    if not (option and network.dynamic):
+        return network
+    axes = {}
+    for tensor in network.stages[0].inputs:
+        if (given := option.get(tensor.name)) is not None:
+            what, rank = f"an axis of {tensor.name!r} in dynamic_axes", len(tensor.shape)
+            axes[tensor.name] = tuple(
+                integer(what, axis, -rank, rank - 1) % rank
+                for axis in ([given] if isinstance(given, int) else given)
+            )
+    return replace(network, dynamic_axes=axes)
+
+
 def chosen_cores(option: object, network: Network, runtime: Runtime) -> tuple[int, ...] | None:
     """Return the cores to launch on, or ``None`` for the plain launch on core 0."""
     link = runtime.link
-    chip, available = link.chip.name, link.chip.cores
+    chip, available = link.chip.name, link.cores
     if available is None:  # a core that it lacks is fatal, so trust only what the model implies
         chip = runtime.model.chip
         available = max([network.cores, *(each.cores or 0 for each in chips_for(chip))])
     if network.cores > available:
         raise ModelError(
-            f"network {network.name!r} needs {network.cores} cores, but a {chip} has {available}"
+            f"network {network.name!r} needs {network.cores} cores, but this {chip} has {available}"
         )
     if option is None:
         cores = tuple(range(network.cores))

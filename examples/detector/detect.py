@@ -1,0 +1,50 @@
+"""Find things in a frame. Only the frame goes to the device, and only the boxes come back."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import fdhw
+
+MODEL = Path(__file__).with_name("colours.bmodel")
+CLASSES = ("red", "green", "blue")
+THINGS = ((60, 120, 240, 300), (400, 60, 700, 200), (520, 320, 900, 480))  # x1, y1, x2, y2
+
+
+def detect(model: fdhw.Backend, prepare: fdhw.Preprocess, frame: np.ndarray) -> np.ndarray:
+    """Return a row of x1, y1, x2, y2, score and class for each thing, in the frame's pixels."""
+    rows = model.infer(prepare(frame))["yolo_post"][0, 0]  # image, class, score, centre and size
+    rows = rows[rows[:, 2] > 0]  # with nothing found, there is one row of -1
+    centres, halves = rows[:, 3:5], rows[:, 5:7] / 2
+    boxes = np.hstack([centres - halves, centres + halves, rows[:, [2, 1]]])
+    return prepare.placement(frame).to_source(boxes)
+
+
+def camera() -> np.ndarray:
+    """Return a gray BGR frame with one thing of each class."""
+    frame = np.full((540, 960, 3), 90, np.uint8)
+    for colour, (x1, y1, x2, y2) in zip(np.eye(3)[::-1] * 255, THINGS, strict=True):
+        frame[y1:y2, x1:x2] = colour
+    return frame
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--card", action="store_true", help="use a BM1684X, not the simulator")
+    with fdhw.load(MODEL, simulator=not parser.parse_args().card) as model:
+        recipe = {"source": "bgr", "fit": "letterbox", "std": 255}
+        try:
+            prepare = fdhw.Preprocess(model.inputs[0], device=model.device, **recipe)
+        except fdhw.UnavailableError:
+            print("There is no BMCV here, so the host prepares the frame.", file=sys.stderr)
+            prepare = fdhw.Preprocess(model.inputs[0], **recipe)
+        for *box, score, label in detect(model, prepare, camera()):
+            print(f"{CLASSES[int(label)]:5}  {score:.2f} ", *(f"{side:3.0f}" for side in box))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,106 @@
+"""Launch a network of the address mode ``io_tag_fuse``.
+
+Its inputs must lie back to back, in order and with no padding whatever their sizes, and so must
+its outputs. The runtime throws on anything else.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from fdhw import arrays
+from fdhw.formats.bmodel import IO_TAG_FUSE, Stage
+from fdhw.shapes import Shape
+from fdhw.sophgo.arrays import DeviceArray
+from fdhw.sophgo.launcher import MAX_IN_FLIGHT, Array, Launch, Launcher
+
+_BYTE = np.dtype(np.uint8)
+
+
+def launch_for(launcher: Launcher, shapes: Sequence[Shape], stage: Stage) -> Launch:
+    """Return a network's launch for these input shapes, which ``stage`` takes."""
+    is_fused = launcher.network.addr_mode == IO_TAG_FUSE
+    return (FusedLaunch if is_fused else Launch)(launcher, shapes, stage)
+
+
+class FusedLaunch(Launch):
+    """Uses device arrays where they are if they lie that way, and otherwise copies them."""
+
+    def __init__(self, launcher: Launcher, shapes: Sequence[Shape], stage: Stage) -> None:
+        super().__init__(launcher, shapes, stage)
+        self._count = len(shapes)
+        self._sides = self._ports[: self._count], self._outputs
+        self._offsets = [[0, *accumulate(port.nbytes for port in side)] for side in self._sides]
+        self._staging = [[0] * len(self._ports) for _ in range(MAX_IN_FLIGHT)]
+
+    def run(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
+        if not any(isinstance(target, DeviceArray) for target in out):
+            return super().run(self._gathered(inputs), out)
+        results = self.enqueue(inputs, out)
+        self._card.wait(self._launcher.queue)
+        return [
+            result if isinstance(target, DeviceArray) else np.asarray(result)
+            for result, target in zip(results, out, strict=True)
+        ]
+
+    def enqueue(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
+        if self._lie_together(out, 1):
+            return super().enqueue(self._gathered(inputs), out)
+        results = super().enqueue(self._gathered(inputs), self._side_by_side(1))
+        return [
+            result if target is not None else self._aligned(result)
+            for result, target in zip(results, out, strict=True)
+        ]
+
+    def _stage(self, slot: int, place: int) -> int:
+        """A side's staging is its first tensor's, which the launcher has made large enough."""
+        side = place >= self._count
+        first = self._count * side
+        start = self._launcher.staging[slot][first] or self._launcher.stage(slot, first)
+        address = self._staging[slot][place] = start + self._offsets[side][place - first]
+        return address
+
+    def _check_addresses(self, addresses: Sequence[int]) -> None:
+        for port, address in zip(self._ports, addresses, strict=True):
+            self._card.check_unmapped(address, port.nbytes)
+
+    def _gathered(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        if self._lie_together(inputs, 0) or not any(isinstance(x, DeviceArray) for x in inputs):
+            return inputs
+        copies = self._side_by_side(0)
+        for copy, array in zip(copies, inputs, strict=True):
+            copy.copy_from(array)
+        return copies
+
+    def _lie_together(self, given: Sequence[Array | None], side: int) -> bool:
+        starts = {
+            array.ptr - offset if isinstance(array, DeviceArray) else None
+            for array, offset in zip(given, self._offsets[side], strict=False)
+        }
+        start = starts.pop()
+        return not starts and start is not None and not start % self._launcher.alignment
+
+    def _side_by_side(self, side: int) -> list[DeviceArray]:
+        """Return new arrays that close one by one, in a block that goes with the last of them."""
+        device, total = self._launcher.device, self._offsets[side][-1]
+        whole = self._launcher.new_result((total,), _BYTE, total)
+        return [
+            DeviceArray(
+                device,
+                arrays.Memory(device, whole.ptr + offset, port.nbytes, whole.memory),
+                port.shape,
+                port.dtype,
+            )
+            for port, offset in zip(self._sides[side], self._offsets[side], strict=False)
+        ]
+
+    def _aligned(self, result: Array) -> Array:
+        """Move a result that another network could not take where it is."""
+        if not isinstance(result, DeviceArray) or not result.ptr % self._launcher.alignment:
+            return result
+        moved = self._launcher.new_result(result.shape, result.dtype, result.nbytes)
+        moved.copy_from(result)
+        return moved
