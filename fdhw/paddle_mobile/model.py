@@ -33,12 +33,12 @@ class Variant:
     values: Mapping[str, HostArray] | None
 
     def equals(self, other: Variant) -> bool:
-        if self is other:
-            return True
-        mine, theirs = self.values or {}, other.values or {}
+        mine, theirs = self.values, other.values
+        if self is other or mine is None or theirs is None:
+            return self is other
+        # Not np.array_equal, which would swallow an alarm's exception.
         return self.checked.program == other.checked.program and all(
-            value is theirs.get(name) or np.array_equal(value, theirs[name])
-            for name, value in mine.items()
+            value is theirs[name] or (value == theirs[name]).all() for name, value in mine.items()
         )
 
 

@@ -56,14 +56,19 @@ class Predictor:
         self._run = Run()
         self._needs_detour = self._counts_rows = False
         self._rows = self._ffi.new("int64_t *")
-        made = self._ffi.new("pm_net **")
-        code = self._lib.PM_CPU if device == "cpu" else self._lib.PM_OPENCL
-        library.check("Net", self._lib.pm_create(library.handle, code, made))
-        self._handle = made[0]
+        self._owned = self._ffi.new("pm_net **")  # the shim fills it, so no interruption loses one
+
+    def create(self) -> None:
+        """Make the native net. The owner is already bound to call ``destroy``."""
+        code = self._lib.PM_CPU if self.device == "cpu" else self._lib.PM_OPENCL
+        self._library.check("Net", self._lib.pm_create(self._library.handle, code, self._owned))
+        self._handle = self._owned[0]
 
     def destroy(self) -> None:
-        self.variant = None
-        self._lib.pm_destroy(self._handle)
+        """Free the native net, if there still is one."""
+        destroy, handle = self._lib.pm_destroy, self._owned[0]
+        self.variant, self._owned[0] = None, self._ffi.NULL
+        destroy(handle)
 
     def set_threads(self, count: int) -> None:
         count = integer("threads", count, 1, MAX_THREADS)

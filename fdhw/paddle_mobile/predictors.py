@@ -27,14 +27,13 @@ class Predictors:
         # Both end with the latest.
         self._runs: dict[tuple[Shape, ...], tuple[Predictor, Run]] = {}
         self._nets: list[Predictor] = []
-        self._blank: Predictor | None = Predictor(library, device)
+        self._blank: Predictor | None = None  # the next to be loaded
+        self._made: list[Predictor] = []  # all of those, and any that an interruption left behind
+        self._blank_net()
 
     def destroy(self) -> None:
-        nets = [*self._nets, self._blank] if self._blank else self._nets
-        self._nets, self._blank, self.prepared = [], None, None
-        self._runs.clear()
-        for net in nets:
-            net.destroy()
+        self._runs, self._nets, self._blank, self.prepared = {}, [], None, None
+        self._free_unused()
 
     def set_threads(self, count: int) -> None:
         for net in self._every_net():
@@ -48,6 +47,8 @@ class Predictors:
 
     def load(self, prepared: PreparedModel) -> None:
         """Take a model. If its rules need sizes, the library first sees it in ``for_shapes``."""
+        self._nets = []  # an interrupted load may have left another model's
+        self._free_unused()
         if prepared.general is not None:
             self._net_for(prepared, prepared.general)
         # Later nets are loaded from its bytes, since the files may have changed by then.
@@ -81,20 +82,27 @@ class Predictors:
             oldest, *others = self._nets
             self._runs = {key: each for key, each in self._runs.items() if each[0] is not oldest}
             self._nets = others
-            oldest.destroy()
+        self._free_unused()
         # A net is loaded at most once: after an interruption it might keep the first program.
         net, self._blank = self._blank_net(), None
         try:
             net.load(prepared.model, variant, prepared.options)
-        except BaseException:
-            net.destroy()
-            raise
-        self._nets += (net,)
+            self._nets += (net,)
+        finally:
+            self._free_unused()
         return net
+
+    def _free_unused(self) -> None:
+        for net in [*self._made]:
+            if net is not self._blank and net not in self._nets:
+                net.destroy()
+                self._made.remove(net)
 
     def _blank_net(self) -> Predictor:
         if self._blank is None:
-            self._blank = Predictor(self._library, self._device)
+            self._made.append(net := Predictor(self._library, self._device))
+            net.create()
+            self._blank = net
         if self._threads is not None and self._blank.threads != self._threads:
             self._blank.set_threads(self._threads)
         return self._blank

@@ -160,6 +160,56 @@ def paddle_mobile():
     Life(on_stub("paddle_mobile"), every=5).model(partial(fdhw.load, DIGITS / "fluid"))
 
 
+def paddle_rewritten():
+    """A model that needs a net for each height, of which it keeps two."""
+    from fdhw.paddle_mobile import predictors
+    from tests.paddle_mobile import programs
+
+    predictors.MAX_NETS, heights = 2, itertools.cycle([3, 5, 7, 9, 11])
+    builder = programs.Builder(-1, 1, -1, 8)
+    builder.add("nearest_interp_v2", out_h=2, out_w=8, align_corners=False)
+    stub = testing.stub_paddle_mobile(log=False, evaluate=True).__enter__()
+    Life(stub, every=12).model(
+        partial(programs.load, builder),
+        lambda batch: images(2 * batch).reshape(batch, 1, 16, 8)[:, :, : next(heights)].copy(),
+        lambda x: x[:, :, [0, x.shape[2] // 2]],
+    )
+
+
+def paddle_net():
+    from fdhw.paddle_mobile import Net
+    from tests.paddle_mobile import programs
+
+    life = Life(testing.stub_paddle_mobile(log=False, evaluate=True).__enter__(), every=3)
+    builder = programs.Builder(-1, 8).mul((8, 8), (-1, 8))
+    program, _ = builder.finish()
+    nets = []
+
+    def load(net, factor=2):
+        net.load_memory(program, programs.record(factor * np.eye(8)))
+        return net
+
+    def use(net):
+        for rows in (3, 1):
+            net.feed("x", x := images(1)[0, 0, :rows])
+            net.predict()
+            np.testing.assert_array_equal(net.fetch(builder.last), x * 2)
+            np.testing.assert_array_equal(net.predict_vector(x + 1), x.ravel() * 2 + 2)
+
+    def load_other_weights():
+        with nets.pop() as net:
+            if not net.loaded:
+                use(load(net))
+
+    with load(Net()) as net:
+        life.sweep("predict", partial(use, net), partial(use, net))
+    life.ends(lambda: load(Net()), use)
+    life.every = 1
+    life.sweep(
+        "reload", lambda: load(nets[0], 3), load_other_weights, prepare=lambda: nets.append(Net())
+    )
+
+
 def poros():
     import torch
 
@@ -203,6 +253,7 @@ def preprocess():
 
 
 SUBJECTS = [sophgo, any_batch, cuda, tensorrt, paddle_mobile, poros, isolation, pool, preprocess]
+SUBJECTS += [paddle_rewritten, paddle_net]
 
 if __name__ == "__main__":
     faulthandler.enable()

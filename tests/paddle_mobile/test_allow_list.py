@@ -42,6 +42,12 @@ def resize(**attributes):
     return image().add("nearest_interp", (), inputs, **{"out_h": 3, "out_w": 9} | attributes)
 
 
+def gated(reshaped=None, **pool):
+    builder = image().pool(**pool)
+    gate = (builder.add("reshape", shape=reshaped) if reshaped else builder).last
+    return builder.add("elementwise_mul", (), {"X": "x", "Y": gate}, axis=0)
+
+
 def pad(**attributes):
     return image().add(
         "pad2d", **{"paddings": [1, 0, 0, 2], "mode": "constant", "pad_value": 0.0} | attributes
@@ -302,11 +308,27 @@ def test_a_hint_of_a_type_that_the_library_cannot_parse_is_dropped():
 @pytest.mark.parametrize(
     ("builder", "words"),
     [
-        (with_input("prelu", "Alpha", (2,), mode="channel"), "prelu.*no OpenCL kernel"),
-        (image().add("log"), "log.*no OpenCL kernel"),
-        (image().add("sum"), "sum.*no OpenCL kernel"),
-        (image().add("norm", notes=["Norm"], axis=1, epsilon=0.1), "norm.*no OpenCL kernel"),
-        (image().add("bilinear_interp", out_h=3, out_w=3), "bilinear_interp.*no OpenCL kernel"),
+        (with_input("prelu", "Alpha", (2,), mode="channel"), "prelu.*OpenCL has no kernel"),
+        (image().add("log"), "log.*OpenCL has no kernel"),
+        (image().add("sum"), "sum.*OpenCL has no kernel"),
+        (image().add("norm", notes=["Norm"], axis=1, epsilon=0.1), "norm.*OpenCL has no kernel"),
+        (image().add("bilinear_interp", out_h=3, out_w=3), "bilinear_interp.*has no kernel"),
+        (image().binary("elementwise_sub", (2,), axis=1), "elementwise_sub.*two equal images"),
+        (image().binary("elementwise_mul", (2,), axis=1), "elementwise_mul.*a parameter"),
+        (gated(reshaped=[0, 2, 6], ksize=[1, 6], strides=[1, 6]), "elementwise_mul.*each channel"),
+        (image().mul((6, 2), rows=3), "mul.*into a matrix"),
+        (image().conv((), (3, 2, 5, 5)), r"conv2d.*Filter of shape \(3, 2, 5, 5\)"),
+        (image().conv((), (3, 2, 1, 3)), r"conv2d.*Filter of shape \(3, 2, 1, 3\)"),
+        (image(4).conv((), (4, 2, 1, 1), groups=2), "conv2d.*groups=2"),
+        (conv(strides=[1, 2]), "conv2d.*unequal strides"),
+        (deconv(2, strides=[2, 2], paddings=[0, 1]), "conv2d_transpose.*unequal paddings"),
+        (deconv(2, strides=[2, 2], dilations=[2, 2]), "conv2d_transpose.*no dilations"),
+        (image().pool(pooling_type="avg", paddings=[1, 1]), "pool2d.*counts the padding"),
+        (image(2, 5, 5).pool(pooling_type="avg", ceil_mode=True), "pool2d.*counts the padding"),
+        (image().add("concat", (), {"X": ["x"] * 2}, axis=2), "concat.*by their channels"),
+        (image().add("concat", (), {"X": ["x"] * 5}, axis=1), "concat.*2 to 4"),
+        (image().add("transpose", axis=[0, 1, 3, 2]), "transpose.*always transposes"),
+        (resize(), "nearest_interp.*doubles"),
         (reshape(shape=[0, 2, 2, 3, 6]), "reshape2.*4 dimensions"),
         (image().binary("elementwise_add", (6, 6), axis=2), "elementwise_add.*only a bias"),
         (Builder(-1, 4).add("relu"), "'x'.*only images"),
@@ -318,6 +340,31 @@ def test_what_opencl_cannot_do_is_refused_only_there(builder, words):
         load(builder, device="opencl")
     with load(builder) as model, pytest.raises(fdhw.ModelError, match=words):
         model.clone(device="opencl")
+
+
+@pytest.mark.parametrize(
+    "builder",
+    [
+        image(2, 3, 5).bias(2),  # whose size the CPU's kernel gets wrong
+        image().binary("elementwise_sub", "x", axis=-1),
+        image().add("hard_swish"),
+        gated(global_pooling=True, pooling_type="avg"),
+        gated(global_pooling=True, reshaped=[0, 2]),
+        image().mul((72, 2)),
+        image(2, 7, 7).conv((), (3, 2, 7, 7)),
+        image(4).conv((), (4, 2, 3, 3), groups=2),
+        depthwise(6, 6, 5),
+        deconv(2, strides=[2, 2]),
+        image().pool(pooling_type="avg", ceil_mode=True),
+        image().pool(paddings=[1, 1]),
+        image().add("concat", (), {"X": ["x"] * 4}, axis=1),
+        image().add("transpose", axis=[0, 2, 3, 1]),
+        resize(out_h=6, out_w=12),
+    ],
+)
+def test_opencl_takes_the_near_neighbours(builder):
+    with fdhw.testing.stub_paddle_mobile(opencl=True), load(builder, device="opencl") as model:
+        assert model.infer(ones(1, *model.inputs[0].shape[1:]))
 
 
 def test_opencl_keeps_to_batch_1():

@@ -1,8 +1,5 @@
 """Whole models through the rewriting pass: against Paddle's results, and what the user sees."""
 
-import contextlib
-import itertools
-
 import numpy as np
 import pytest
 
@@ -12,7 +9,6 @@ from fdhw.formats import fluid, fluid_files, fluid_params, fluid_writer
 from fdhw.paddle_mobile import Net, model, predictors
 from fdhw.paddle_mobile.allow_list.operators import ALLOWED
 from fdhw.testing import fluid_evaluator
-from tests.interrupts import sweep
 from tests.paddle_mobile import references
 from tests.paddle_mobile.programs import MODELS, Builder, detections, load, ones, record
 from tests.support import DIGITS, digits_test_set
@@ -245,26 +241,6 @@ def test_the_shapes_that_are_remembered_are_bounded(stub_paddle_mobile, monkeypa
         for batch in (1, 2, 3, 1, 4, 1, 2):
             loaded.infer(ones(batch, 2))
     assert asked == [1, 2, 3, 4, 2]
-
-
-def test_an_interrupted_change_of_nets_never_runs_the_wrong_one(monkeypatch):
-    monkeypatch.setattr(predictors, "MAX_NETS", 2)
-    heights = itertools.cycle(range(5, 12))
-
-    def run():
-        x = np.arange((height := next(heights)) * 5, dtype=np.float32).reshape(1, 1, height, 5)
-        assert_close(
-            *loaded.infer(x).values(), references.resize(x, "bilinear", (3, 4), centres=True)
-        )
-
-    # A net that is interrupted as it is made or freed may leak. Nothing else may go wrong.
-    with (
-        contextlib.suppress(testing.StubViolation),
-        testing.stub_paddle_mobile(evaluate=True, log=False) as stub,
-        load(resizer()) as loaded,
-    ):
-        assert sweep(run, KeyboardInterrupt, run) > 200
-        assert stub.violations == []
 
 
 def test_every_native_failure_of_a_later_net_is_survived():

@@ -93,7 +93,7 @@ def _elementwise(step: Step) -> Shape:
         )
     # Where three values of a run are left over from its vectors of four, the last goes astray.
     run = math.prod(x[axis + len(y) :])
-    if step.operator.type == "elementwise_add" and run % 4 == 3:
+    if step.operator.type == "elementwise_add" and run % 4 == 3 and not step.target.opencl:
         step.refuse(
             f"the library misplaces a sum where each value of Y is added to {run} of X, of shape "
             f"{x}, or to any other count that leaves 3 when divided by 4"

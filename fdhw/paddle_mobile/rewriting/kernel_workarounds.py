@@ -26,7 +26,7 @@ def bias_as_batch_norm(node: Node) -> str | None:
         return None
     if is_known(pixels := x[2] * x[3]) and pixels % 4 != 3:
         return None
-    if node.target.optimize or node.target.opencl:  # the next rule serves, for a faulty size
+    if node.target.opencl or node.target.optimize:  # for which the next rule mends a faulty size
         return None
     zeros, ones = node.filled(0, bias.size), node.filled(1, bias.size)
     inputs = (node.input("X"), ones, node.input("Y"), zeros, ones)
@@ -38,7 +38,7 @@ def add_by_subtracting(node: Node) -> str | None:
     """The same fault, where Y is no bias."""
     x, y = node.shape("X"), node.shape("Y")
     axis = broadcast_axis(node.get("axis", -1), x, y)
-    if axis >= 0 and math.prod(x[axis + len(y) :]) % 4 == 3:
+    if axis >= 0 and math.prod(x[axis + len(y) :]) % 4 == 3 and not node.target.opencl:
         return node.again({"Y": node.scale(node.input("Y"), -1)}, "elementwise_sub")
     return None
 

@@ -17,7 +17,7 @@ def matmul_as_mul(node: Node) -> str:
     if node.get("head_number", 1) != 1:
         node.refuse_value("head_number", "has no operator for that")
     if node.get(flags[0], False):
-        x = node.add("transpose", x, axis=(*range(rank - 2), rank - 1, rank - 2))
+        x = node.add("transpose2", x, axis=(*range(rank - 2), rank - 1, rank - 2))
     product = node.matmul(x, matrix.T if node.get(flags[1], False) else matrix, rank - 1)
     return node.scale(product, node.get("alpha", 1.0))
 
