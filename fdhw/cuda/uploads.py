@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from fdhw import device as core
 from fdhw.cuda.arrays import CudaArray
+from fdhw.cuda.device import Device
 from fdhw.cuda.streams import Event, Stream
 from fdhw.errors import InputError
 from fdhw.host import HostArray
 from fdhw.info import TensorInfo
 from fdhw.shapes import ShapeLike, as_shape, fits
-
-if TYPE_CHECKING:
-    from fdhw.cuda.device import Device
 
 OVERLAPPED_FROM = 64 * 2**10  # a smaller copy is over sooner than the calls that would move it
 
@@ -65,9 +63,10 @@ class Uploader:
 
 
 def pinned_inputs(
-    device: Device, inputs: Sequence[TensorInfo], shapes: Mapping[str, ShapeLike] | None
+    device: core.Device, inputs: Sequence[TensorInfo], shapes: Mapping[str, ShapeLike] | None
 ) -> dict[str, HostArray]:
-    """Return a pinned array for each input. ``shapes`` gives those that vary."""
+    """Return an array for each input, pinned if for a GPU. ``shapes`` gives those that vary."""
+    allocate = device.pinned if isinstance(device, Device) else np.empty
     if not isinstance(shapes, Mapping | None):
         raise InputError(f"shapes must map input names to shapes, not {shapes!r}")
     given, arrays = dict(shapes or {}), {}
@@ -79,5 +78,5 @@ def pinned_inputs(
             raise InputError(f"input {info.name!r} has shape {shape}: give the one that you need")
         if not fits(shape, info.shape):
             raise InputError(f"input {info.name!r} takes shape {info.shape}, not {shape}")
-        arrays[info.name] = device.pinned(shape, info.dtype)
+        arrays[info.name] = allocate(shape, info.dtype)
     return arrays

@@ -8,32 +8,37 @@ from __future__ import annotations
 import base64
 import json
 import os
+import shutil
 import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from fdhw.errors import ModelError
 from fdhw.files import atomic_write
 from fdhw.formats import zips
+from fdhw.formats.spool import Spool
 from fdhw.host import HostArray
 from fdhw.info import ModelInfo, NetworkInfo, TensorInfo
 from fdhw.shapes import as_shape
 from fdhw.sources import Source
 
-VERSION = 1
+VERSION = 2
 
-_MANIFEST, _MODULE, _ENGINE = "poros.json", "module", "engine"
+_MANIFEST, _MODULE, _GRAPH = "poros.json", "module", "graph"
+_ONLY_ENGINE = "engine"  # in version 1
 
 
 @dataclass(frozen=True)
 class Contents:
     """What a file holds. ``settings`` is the backend's own, and is any JSON object."""
 
-    module: bytes
-    engine: bytes | None
+    module: Spool
+    graph: Spool | None  # what the engines were made from, if that is not the module
+    engines: Sequence[Spool]
+    network: str
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     prewarm: Sequence[Sequence[HostArray]]
@@ -50,21 +55,28 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
     """Write a file, which appears whole or not at all."""
     manifest = {
         "version": VERSION,
+        "network": contents.network,
+        "engines": len(contents.engines),
         "inputs": [_tensor_to_json(info) for info in contents.inputs],
         "outputs": [_tensor_to_json(info) for info in contents.outputs],
         "prewarm": [[array.shape for array in arrays] for arrays in contents.prewarm],
         "settings": contents.settings,
         "metadata": {name: _value_to_json(value) for name, value in contents.metadata.items()},
     }
-    entries = {_MANIFEST: json.dumps(manifest, indent=1).encode(), _MODULE: contents.module}
-    if contents.engine is not None:
-        entries[_ENGINE] = contents.engine
-    for number, arrays in enumerate(contents.prewarm):
-        for place, array in enumerate(arrays):
-            entries[f"prewarm/{number}/{place}"] = array.tobytes()
+    parts = {_MODULE: contents.module, _GRAPH: contents.graph}
+    parts.update((f"engines/{number}", engine) for number, engine in enumerate(contents.engines))
+    # The entries have no date, so that saves compare.
     with atomic_write(path) as stream, zipfile.ZipFile(stream, "w") as archive:
-        for name, data in entries.items():
-            archive.writestr(zipfile.ZipInfo(name), data)  # with no date, so that saves compare
+        archive.writestr(zipfile.ZipInfo(_MANIFEST), json.dumps(manifest, indent=1))
+        for name, part in parts.items():
+            if part is not None:
+                entry = zipfile.ZipInfo(name)
+                entry.file_size = part.size
+                with archive.open(entry, "w") as target:
+                    part.copy_to(target)
+        for number, arrays in enumerate(contents.prewarm):
+            for place, array in enumerate(arrays):
+                archive.writestr(zipfile.ZipInfo(f"prewarm/{number}/{place}"), array.tobytes())
 
 
 def read(source: Source) -> Contents:
@@ -79,9 +91,17 @@ def read(source: Source) -> Contents:
             ]
             for number, stage in enumerate(network.stages)
         ]
+        names = archive.namelist()
+        engines = [_ONLY_ENGINE] if _ONLY_ENGINE in names else []
         return Contents(
-            archive.read(_MODULE),
-            archive.read(_ENGINE) if _ENGINE in archive.namelist() else None,
+            _part(archive, _MODULE),
+            _part(archive, _GRAPH) if _GRAPH in names else None,
+            [
+                _part(archive, name)
+                for name in engines
+                or (f"engines/{number}" for number in range(manifest.get("engines", 0)))
+            ],
+            _network_name(manifest),
             network.inputs,
             network.outputs,
             prewarm,
@@ -94,15 +114,28 @@ def describe(source: Source) -> ModelInfo:
     """Answer ``fdhw.inspect``. Each prewarm set is a stage."""
     with zips.opened(source) as archive:
         manifest = _manifest(archive, source)
-        return ModelInfo("poros", {"forward": _network(manifest)}, metadata=_metadata(manifest))
+        networks = {_network_name(manifest): _network(manifest)}
+        return ModelInfo("poros", networks, metadata=_metadata(manifest))
+
+
+def _part(archive: zipfile.ZipFile, name: str) -> Spool:
+    def extract(stream: IO[bytes]) -> None:
+        with archive.open(name) as entry:
+            shutil.copyfileobj(entry, stream)
+
+    return Spool(extract)
+
+
+def _network_name(manifest: Any) -> str:
+    return str(manifest.get("network", "forward"))
 
 
 def _manifest(archive: zipfile.ZipFile, source: Source) -> Any:
     manifest = json.loads(zips.read_text(archive, _MANIFEST))
-    if manifest["version"] != VERSION:
+    if manifest["version"] not in range(1, VERSION + 1):
         raise ModelError(
             f"{source} is a .poros file of version {manifest['version']!r}, but this fdhw reads "
-            f"version {VERSION}: upgrade fdhw, or compile the model again"
+            f"up to version {VERSION}: upgrade fdhw, or compile the model again"
         )
     return manifest
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from fdhw.errors import ModelError
 from fdhw.formats import zips
+from fdhw.formats.spool import Spool
 from fdhw.info import ModelInfo, NetworkInfo, TensorInfo
 from fdhw.sources import Source
 
@@ -26,6 +27,8 @@ _ENTRY = re.compile(
 )
 _OLD_CHECKPOINT_MAGIC = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
 _EXPORTED_GRAPH = "models/model.json"
+_FLAT_GRAPH = "serialized_exported_program.json"  # torch 2.7 and before had no folder
+_NAMED_TUPLE = "collections.namedtuple"
 _EXPORTED_DTYPES = {
     **dict(enumerate(["uint8", "int8", "int16", "int32", "int64"], 1)),
     6: "float16",
@@ -52,7 +55,7 @@ class Archive:
     """A torch file that is known to be whole."""
 
     format: str
-    data: bytes
+    copy: Spool
     metadata: dict[str, Any]
     uses_torchvision: bool
 
@@ -62,11 +65,12 @@ def recognizes(source: Source) -> bool:
     first = zips.first_name(source)
     if first is None:
         return _is_bare_weights(source.head())
-    if _ENTRY.fullmatch(first):
+    if _ENTRY.fullmatch(first) or first == _FLAT_GRAPH:
         return True
     try:  # it may have been unpacked and zipped again
         with zips.opened(source) as archive:
-            return any(name.endswith(("/data.pkl", _EXPORTED_GRAPH)) for name in archive.namelist())
+            endings = "/data.pkl", _EXPORTED_GRAPH, _FLAT_GRAPH
+            return any(name.endswith(endings) for name in archive.namelist())
     except ModelError:
         return False
 
@@ -80,16 +84,20 @@ def checkpoint_error(what: object) -> ModelError:
     )
 
 
-def read(source: Source) -> Archive:
-    """Return the content of ``source``, checked against its checksums, which torch ignores."""
-    data = zips.as_bytes(source)
-    _check_is_zip(source)
-    with zips.opened(source) as archive:
+def read(source: Source, copy: Spool | None = None) -> Archive:
+    """Return a copy of ``source``, checked against its checksums, which torch ignores.
+
+    A given ``copy`` is read instead: it is a part of ``source``.
+    """
+    if copy is None:
+        _check_is_zip(source)
+        copy = Spool.of(source)
+    with zips.opened(copy.source, source) as archive:
         entries = _Entries(archive, source)
         zips.check_sums(archive)
         code = (entries.text(name) for name in entries.names if _is_code(name))
         uses_torchvision = any(b"ops.torchvision." in text for text in code)
-        return Archive(entries.format, data, entries.extra_files(), uses_torchvision)
+        return Archive(entries.format, copy, entries.extra_files(), uses_torchvision)
 
 
 def describe(source: Source) -> ModelInfo:
@@ -97,8 +105,34 @@ def describe(source: Source) -> ModelInfo:
     _check_is_zip(source)
     with zips.opened(source) as archive:
         entries = _Entries(archive, source)
-        network = _scripted(entries) if entries.format == TORCHSCRIPT else _exported(entries)
-        return ModelInfo(entries.format, {"forward": network}, metadata=entries.extra_files())
+        is_script = entries.format == TORCHSCRIPT
+        networks = _scripted(entries) if is_script else {"forward": _exported(entries)}
+        return ModelInfo(entries.format, networks, metadata=entries.extra_files())
+
+
+def exported_result(source: Source) -> tuple[list[str], set[str]]:
+    """Return the name of each leaf of a ``.pt2``'s result, and of each class that it mentions."""
+    with zips.opened(source) as archive:
+        module = _graph_module(_Entries(archive, source))
+        calls = filter(None, (each.get("signature") for each in module["module_call_graph"]))
+        trees = [json.loads(call[role])[1] for call in calls for role in ("in_spec", "out_spec")]
+        classes = set()
+        for tree in trees:
+            trees += tree["children_spec"]
+            classes.add(tree["context"] if tree["type"] == _NAMED_TUPLE else tree["type"])
+        return _result_names(module), classes - {None}
+
+
+def child_keys(context: object, count: int) -> Sequence[int | str]:
+    """Return the keys of a pytree's children, if its context has them, and else their places."""
+    if isinstance(context, dict):  # a saved defaultdict
+        context = context.get("dict_context")
+    if isinstance(context, list) and len(context) == 2 and isinstance(context[1], list):
+        # A dataclass has its fields and then those that are None; a defaultdict, its factory.
+        context = context[0] if isinstance(context[0], list) else context[1]
+    if isinstance(context, list) and len(context) == count:
+        return [str(key) for key in context]
+    return range(count)
 
 
 def output_name(path: Sequence[int | str]) -> str:
@@ -115,6 +149,10 @@ class _Entries:
         self._archive = archive
         self.source = source
         self.names = {n.partition("/")[2]: n for n in archive.namelist() if not n.endswith("/")}
+        if _FLAT_GRAPH in archive.namelist():
+            extras = (n for n in archive.namelist() if n.startswith("extra_files/"))
+            self.names = {n.replace("extra_files", "extra", 1): n for n in extras}
+            self.names[_EXPORTED_GRAPH] = _FLAT_GRAPH
         if "constants.pkl" in self.names:
             self.format = TORCHSCRIPT
         elif _EXPORTED_GRAPH in self.names:
@@ -155,19 +193,24 @@ def _decoded(data: bytes) -> str | bytes:
         return data
 
 
-def _scripted(entries: _Entries) -> NetworkInfo:
-    """Read ``forward``'s signature, which is all that TorchScript says of its tensors."""
+def _scripted(entries: _Entries) -> dict[str, NetworkInfo]:
+    """Read each public method's signature, which is all that TorchScript says of its tensors."""
     operations = islice(pickletools.genops(entries.text("data.pkl")), 4)  # lists, never runs
     root = [str(value) for code, value, _ in operations if code.name == "GLOBAL"]
     module, _, name = root[0].partition(" ")
     code = entries.text(f"code/{module.replace('.', '/')}.py").decode()
     body = code.partition(f"class {name}(")[2].partition("\nclass ")[0]
-    # Only the header is parsed: the body need not be valid Python.
-    header = re.search(r"^  (def forward\(.*?\) -> .*?:)$", body, re.MULTILINE | re.DOTALL)
-    if header is None:
-        raise ModelError(f"the module in {entries.source} has no forward method")
+    # Only the headers are parsed: a body need not be valid Python.
+    headers = re.findall(r"^  (def ([^\W_]\w*)\(.*?\) -> .*?:)$", body, re.MULTILINE | re.DOTALL)
+    if not headers:
+        raise ModelError(f"the module in {entries.source} has no method to run")
+    headers.sort(key=lambda found: found[1] != "forward")
+    return {name: _method(header) for header, name in headers}
+
+
+def _method(header: str) -> NetworkInfo:
     try:
-        function: Any = ast.parse(f"{header[1]} ...").body[0]
+        function: Any = ast.parse(f"{header} ...").body[0]
     except SyntaxError as error:
         raise ValueError(error.msg) from error
     parameters = function.args.args
@@ -203,11 +246,20 @@ def _annotated(
         raise LookupError(text)
 
 
+def _graph_module(entries: _Entries) -> Any:
+    return json.loads(entries.text(_EXPORTED_GRAPH))["graph_module"]
+
+
+def _result_names(module: Any) -> list[str]:
+    tree = json.loads(module["module_call_graph"][0]["signature"]["out_spec"])[1]
+    fields = module.get("treespec_namedtuple_fields", {})
+    return [output_name(path) for path in _leaves(tree, (), fields)]
+
+
 def _exported(entries: _Entries) -> NetworkInfo:
-    module = json.loads(entries.text(_EXPORTED_GRAPH))["graph_module"]
+    module = _graph_module(entries)
     tensors, signature = module["graph"]["tensor_values"], module["signature"]
     call = module["module_call_graph"][0]["signature"]
-    fields = module.get("treespec_namedtuple_fields", {})
 
     def described(role: str, names: list[str]) -> Iterator[TensorInfo]:
         specs = [spec[f"user_{role}"] for spec in _user_specs(signature, role)]
@@ -216,6 +268,10 @@ def _exported(entries: _Entries) -> NetworkInfo:
                 tensor = tensors[spec["arg"]["as_tensor"]["name"]]
                 shape = [size.get("as_int", -1) for size in tensor["sizes"]]
                 yield TensorInfo(name, shape, _EXPORTED_DTYPES.get(tensor["dtype"]))
+            elif spec is not None:
+                kind = next(iter(spec["arg"])).rpartition("_")[2]  # as_int, as_sym_int, ...
+                if kind in _SCALAR_DTYPES:
+                    yield TensorInfo(name, (), _SCALAR_DTYPES[kind])
 
     positional, keywords = json.loads(call["in_spec"])[1]["children_spec"]
     arguments = positional["children_spec"] + keywords["children_spec"]
@@ -225,7 +281,7 @@ def _exported(entries: _Entries) -> NetworkInfo:
         for name, argument in zip(names, arguments, strict=True)
         for path in _leaves(argument, (name,), {})
     ]
-    outputs = [output_name(path) for path in _leaves(json.loads(call["out_spec"])[1], (), fields)]
+    outputs = _result_names(module)
     return NetworkInfo(tuple(described("input", inputs)), tuple(described("output", outputs)))
 
 
@@ -243,10 +299,11 @@ def _leaves(tree: Any, path: OutputPath, fields: Any) -> Iterator[OutputPath]:
         yield path
         return
     children = tree["children_spec"]
-    keys: Sequence[Any] = range(len(children))
-    if tree["type"].lower().endswith("dict") and isinstance(tree["context"], str):
-        keys = [str(key) for key in json.loads(tree["context"])]
-    elif tree["type"].endswith("namedtuple") and tree["context"] in fields:
-        keys = fields[tree["context"]]["field_names"]
+    context = tree["context"]
+    if tree["type"] == _NAMED_TUPLE:
+        context = fields.get(context, {}).get("field_names")
+    elif isinstance(context, str) and context.startswith("["):
+        context = json.loads(context)
+    keys = child_keys(context, len(children))
     for key, child in zip(keys, children, strict=True):
         yield from _leaves(child, (*path, key), fields)

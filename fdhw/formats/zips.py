@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fdhw.errors import Error, ModelError
+from fdhw.interrupts import pass_on
 from fdhw.sources import Source
 
 MAX_TEXT_BYTES = 256 * 2**20
@@ -44,7 +45,7 @@ def first_name(source: Source) -> str | None:
 
 
 @contextmanager
-def opened(source: Source) -> Iterator[zipfile.ZipFile]:
+def opened(source: Source, name: object = None) -> Iterator[zipfile.ZipFile]:
     """Open ``source``. A failure to make sense of it inside the block means that it is damaged."""
     try:
         with zipfile.ZipFile(source.path or io.BytesIO(as_bytes(source))) as archive:
@@ -52,7 +53,8 @@ def opened(source: Source) -> Iterator[zipfile.ZipFile]:
     except (ModelError, MemoryError):
         raise
     except (*_DAMAGE, Error) as error:
-        raise ModelError(f"{source} is damaged or cut short: {error}") from error
+        pass_on(error)
+        raise ModelError(f"{name or source} is damaged or cut short: {error}") from error
 
 
 def as_bytes(source: Source) -> bytes:

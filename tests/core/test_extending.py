@@ -26,9 +26,7 @@ def test_a_built_in_backend_overrides_only_what_the_manual_describes(name):
     manual = (ROOT / "docs" / "backends.md").read_text()
     ancestry = backend_named(name).__mro__
     own = {member for kind in ancestry[: ancestry.index(fdhw.Backend)] for member in vars(kind)}
-    overridden = {
-        member for member in own & set(dir(fdhw.Backend)) if not member.startswith("_")
-    } - {"disown"}
+    overridden = {member for member in own & set(dir(fdhw.Backend)) if not member.startswith("_")}
     assert not own & {"infer", "enqueue", "__call__", "benchmark", "clone", "close"}
     assert not [member for member in overridden if f"`{member}" not in manual]
 

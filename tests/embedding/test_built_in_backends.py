@@ -14,7 +14,6 @@ from fdhw.testing import process
 from tests.embedding.stubbed import StubbedTensorRT
 from tests.embedding.toy import rows
 from tests.support import ROOT
-from tests.tensorrt.test_on_a_gpu import stub_kernel
 
 
 @pytest.fixture(scope="module")
@@ -143,7 +142,7 @@ def test_one_clone_copies_and_runs_while_the_other_computes(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     stand_in = importlib.import_module("tensorrt_stand_in")
     real = not process.kind() and stand_in.why_tensorrt_cannot_run() is None
-    kernel = stub_kernel(process.stub()) if process.kind() else stand_in.real_kernel()
+    kernel = stand_in.stub_kernel(process.stub()) if process.kind() else stand_in.real_kernel()
     x = rows(1_000_000)
     with (
         nullcontext() if real else stand_in.stand_in(kernel),

@@ -28,7 +28,7 @@ def lowering_of(source, sets, **options):
         prewarm = read_prewarm(sets, program.parameters, program.inputs, False)
         program = program.specialized(prewarm)
         return Lowering(
-            program,
+            lambda: program,
             prewarm,
             reference_of(program, prewarm).structure,
             PorosOptions(**options).completed(),

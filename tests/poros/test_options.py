@@ -15,7 +15,8 @@ from fdhw.backends.poros.programs.base import NotPossibleError, Variant
 from fdhw.backends.poros.programs.loading import load_program
 from fdhw.backends.poros.programs.reference import CPU, difference, reference_of
 from fdhw.backends.poros.runners import tuning
-from fdhw.backends.poros.torch_state import quietly, tf32_allowed
+from fdhw.backends.poros.tf32 import tf32_allowed
+from fdhw.backends.poros.torch_state import quietly
 from tests.poros import models
 from tests.poros.models import X, exported, load, only, ramp, scripted, traced
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import importlib
 from collections.abc import Sequence
 from types import ModuleType
@@ -89,11 +88,6 @@ class OnnxRuntimeBackend(Backend):
 
     def on_close(self) -> None:
         del self._session
-
-    def disown(self) -> None:
-        # Freeing a session joins its threads, which a forked child does not have.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(vars(self).get("_session")))
-        super().disown()
 
 
 def library() -> ModuleType:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -31,9 +31,16 @@ class Parameter:
 
 
 class CallSignature:
-    """The arguments that a model is called with."""
+    """The arguments that a model is called with.
 
-    def __init__(self, arguments: Sequence[Parameter]) -> None:
+    A named tuple has the form of a tuple, and a dataclass that of a dict. Only Python code tells
+    the difference, and ``classes`` keeps it for that, by the dotted name of each such value.
+    """
+
+    def __init__(
+        self, arguments: Sequence[Parameter], classes: Mapping[str, type] | None = None
+    ) -> None:
+        self.classes = classes or {}
         self.arguments = tuple(arguments)
         leaves = [leaf for each in arguments for leaf in _leaves(each.form, each.name)]
         self.names = [name for name, _ in leaves]
@@ -69,6 +76,31 @@ class CallSignature:
             {each.name: value for each, value in values if each.keyword},
         )
 
+    def with_classes(
+        self, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> tuple[list[object], dict[str, object]]:
+        """Return what ``bind`` gave, with its named tuples and dataclasses put back."""
+        names = (each.name for each in self.arguments)
+        return (
+            [self._restored(value, name) for value, name in zip(args, names, strict=False)],
+            {name: self._restored(value, name) for name, value in kwargs.items()},
+        )
+
+    def _restored(self, value: object, name: str) -> object:
+        kind = self.classes.get(name)
+        if isinstance(value, dict):
+            named = {key: self._restored(item, f"{name}.{key}") for key, item in value.items()}
+            if kind is None:
+                return named
+            record: object = object.__new__(kind)  # its ``__post_init__`` has already had its say
+            for key, item in named.items():
+                object.__setattr__(record, key, item)
+            return record
+        if isinstance(value, list | tuple):
+            items = [self._restored(item, f"{name}.{n}") for n, item in enumerate(value)]
+            return type(value)(items) if kind is None else kind(*items)
+        return value
+
 
 def required_signature(parameters: Sequence[Parameter]) -> CallSignature:
     """Return the signature of a call that leaves out whatever has a default."""
@@ -93,10 +125,15 @@ def signature_of_call(parameters: Sequence[Parameter], given: object) -> CallSig
 
 def is_structured(given: object) -> bool:
     """Tell whether a call spells its arguments as ``forward`` takes them, and not flat."""
-    values = list(given.values()) if isinstance(given, Mapping) else given
-    return isinstance(values, list | tuple) and any(
-        isinstance(value, Mapping | list | tuple | str | None) for value in values
+    return any(
+        isinstance(value, Mapping | list | tuple | str | None) or _is_record(value)
+        for value in _values(given)
     )
+
+
+def has_records(given: object) -> bool:
+    """Tell whether a call has an argument that no array could be made of, such as a dataclass."""
+    return any(_is_record(value) or isinstance(value, Mapping) for value in _values(given))
 
 
 def split_arguments(
@@ -125,7 +162,34 @@ def split_arguments(
         replace(each, form=_form_of(named[each.name], each.form, leaves))
         for each in _by_keyword_after_gap(spread, [each for each in spread if each.name in named])
     ]
-    return CallSignature(chosen), leaves
+    classes = {path: kind for name in named for path, kind in _classes(named[name], name)}
+    return CallSignature(chosen, classes), leaves
+
+
+def _values(given: object) -> Sequence[object]:
+    if isinstance(given, Mapping):
+        return list(given.values())
+    return given if isinstance(given, list | tuple) else [given] * _is_record(given)
+
+
+def _is_record(value: object) -> bool:
+    return is_dataclass(type(value)) or (isinstance(value, tuple) and hasattr(value, "_fields"))
+
+
+def _opened(value: object) -> object:
+    """Return a dataclass as a dict, and anything else as it is."""
+    if is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in fields(value)}
+    return value
+
+
+def _classes(value: object, name: str) -> Iterator[tuple[str, type]]:
+    if _is_record(value):
+        yield name, type(value)
+    value = _opened(value)
+    if isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _classes(item, f"{name}.{key}")
 
 
 def _signature(arguments: Sequence[Parameter]) -> CallSignature:
@@ -177,7 +241,12 @@ def _form_of(value: object, declared: Form, leaves: list[object]) -> Form:
         return declared
     if value is None or isinstance(value, str):
         return ["fixed", value]
+    value = _opened(value)
     if isinstance(value, Mapping):
+        if kind == "dict":  # exporting leaves out the fields that are None
+            value = {
+                key: item for key, item in value.items() if item is not None or key in (inner or ())
+            }
         if not all(isinstance(key, str) for key in value):
             raise InputError(f"a dict argument needs string keys, not {list(value)}")
         known: Any = inner if kind == "dict" else {}

@@ -17,6 +17,7 @@ from fdhw.backends.arguments import Array, Inputs
 from fdhw.backends.base import Backend
 from fdhw.backends.poros.arguments import (
     CallSignature,
+    has_records,
     is_structured,
     required_signature,
     signature_of_call,
@@ -25,15 +26,17 @@ from fdhw.backends.poros.arguments import (
 from fdhw.backends.poros.options import Plan, PorosOptions
 from fdhw.errors import InputError, ModelError, UnavailableError
 from fdhw.formats import poros, torch_archive
+from fdhw.host import HostArray
 from fdhw.info import ModelInfo, TensorInfo
+from fdhw.interrupts import pass_on
 from fdhw.options import takes, takes_changes
-from fdhw.shapes import Shape, covering
+from fdhw.shapes import Shape, ShapeLike, covering
 from fdhw.sources import Source
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-    from fdhw.backends.poros.compiler import Compiled, Job
+    from fdhw.backends.poros.job import Compiled, Job
 
 
 class PorosBackend(Backend):
@@ -56,14 +59,17 @@ class PorosBackend(Backend):
     def __init__(self, source: object, options: PorosOptions) -> None:
         source = Source(source)
         _import_torch()
+        from fdhw.backends.poros.job import Job
         from fdhw.backends.poros.prewarm import read_prewarm
+        from fdhw.backends.poros.process import do_without_inherited_threads
         from fdhw.backends.poros.saving import open_job
 
+        do_without_inherited_threads()
         job, metadata = open_job(source, options)
         if options.prewarm is not None:
             program = job.program
             data = read_prewarm(options.prewarm, program.parameters, program.inputs, options.cast)
-            job = replace(job, prewarm=data, is_learned=False, engine=None, variants={})
+            job = Job(program, job.options, data)
         self._compile(job, metadata)
 
     @property
@@ -80,6 +86,16 @@ class PorosBackend(Backend):
     def outputs(self) -> tuple[TensorInfo, ...]:
         """What the model gives. A size becomes -1 once it has been seen to vary."""
         return self._seen_outputs
+
+    def input_buffers(self, shapes: Mapping[str, ShapeLike] | None = None) -> dict[str, HostArray]:
+        """Return an array for each input, to fill and pass. On a GPU it is pinned.
+
+        ``shapes`` gives the shape of each input that varies.
+        """
+        from fdhw.cuda.uploads import pinned_inputs
+
+        with self.call_lock, self.held():
+            return pinned_inputs(self.device, self.inputs, shapes)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the compiled model, and its prewarm data, to a ``.poros`` file."""
@@ -199,8 +215,10 @@ class PorosBackend(Backend):
         return [known.get(info.name, info) for info in signature.infos()]
 
     def _current_job(self) -> Job:
-        engine = None if self._runner is None else self._runner.serialized_engine()
-        return replace(self._compiled.job, engine=engine or self._compiled.job.engine)
+        job = self._compiled.job
+        if job.lowered is None or self._plan.engine == "torch":
+            return job
+        return replace(job, lowered=replace(job.lowered, saved=self._runner.serialized_engines()))
 
     def _flattened(self, given: object) -> list[object]:
         """Accept whatever would do as a prewarm set: Python numbers, nesting and ``None``."""
@@ -220,7 +238,8 @@ class PorosBackend(Backend):
 
         job = self._compiled.job
         parameters = job.program.parameters
-        if is_structured(given) and any(p.optional or p.form != "tensor" for p in parameters):
+        may_nest = any(each.optional or each.form != "tensor" for each in parameters)
+        if has_records(given) or (may_nest and is_structured(given)):
             signature, given = split_arguments(parameters, given, "the call")
         else:
             signature = signature_of_call(parameters, given)
@@ -255,6 +274,7 @@ def _import_torch() -> None:
     try:
         importlib.import_module("torch")
     except (ImportError, OSError) as error:
+        pass_on(error)
         raise UnavailableError(
             f"this model needs torch, which does not import ({error}): install fdhw's 'torch' extra"
         ) from error

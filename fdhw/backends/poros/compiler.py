@@ -1,28 +1,27 @@
-"""From a program and prewarm data to something that runs: TensorRT if it can, else torch."""
+"""From a program and prewarm data to something that runs: on engines if they serve, else torch."""
 
 from __future__ import annotations
 
 import logging
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
-from typing import cast
+from dataclasses import replace
+from functools import partial
 
 import torch
 
-from fdhw import cuda
-from fdhw.backends import tensorrt
-from fdhw.backends.poros import placement
-from fdhw.backends.poros.options import Plan, PorosOptions
+from fdhw.backends import onnxruntime, tensorrt
+from fdhw.backends.poros import placement, process
+from fdhw.backends.poros.engine_plan import EnginePlan, lower
+from fdhw.backends.poros.job import Compiled, Job
+from fdhw.backends.poros.options import ENGINE_TITLES, EngineName, Plan, Segment
 from fdhw.backends.poros.prewarm import Prewarm, check_fits_int32, covering_infos
-from fdhw.backends.poros.programs.base import NotPossibleError, Program, Variant
-from fdhw.backends.poros.programs.reference import CPU, Reference, reference_of
+from fdhw.backends.poros.programs.base import NotPossibleError
+from fdhw.backends.poros.programs.reference import CPU, reference_of
 from fdhw.backends.poros.runners.base import PlanRunner
-from fdhw.backends.poros.runners.cpu import CpuRunner
-from fdhw.backends.poros.runners.engine import open_engine
-from fdhw.backends.poros.runners.gpu import GpuRunner, tuned_runner
-from fdhw.backends.poros.runners.lowering import Lowering
-from fdhw.backends.poros.runners.tuning import Tuner
-from fdhw.backends.poros.torch_state import quietly, summary, tf32_allowed
+from fdhw.backends.poros.runners.engine import Target
+from fdhw.backends.poros.runners.tuning import race
+from fdhw.backends.poros.torch_plan import TorchSide, exactly_on
+from fdhw.backends.poros.torch_state import quietly, reporting
 from fdhw.device import Device
 from fdhw.errors import InputError, ModelError, UnavailableError
 from fdhw.info import TensorInfo
@@ -30,58 +29,43 @@ from fdhw.info import TensorInfo
 logger = logging.getLogger("fdhw.poros")
 
 
-@dataclass(frozen=True)
-class Job:
-    """What to compile, and what an earlier compilation of it left."""
-
-    program: Program
-    options: PorosOptions
-    prewarm: Prewarm | None = None
-    # The data is a first call's, which says nothing of the shapes to come.
-    is_learned: bool = False
-    engine: bytes | None = None
-    # The winner on each kind of device.
-    variants: dict[str, Variant] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Compiled:
-    """A job's result. Until there is data, it has no ``runner``."""
-
-    job: Job
-    device: Device
-    plan: Plan
-    runner: PlanRunner | None = None
-    outputs: tuple[TensorInfo, ...] = ()
-
-
 def compile_job(job: Job, holds: ExitStack) -> Compiled:
     """Compile for the options' device, which stays open for as long as ``holds`` does."""
-    choice, stream = job.options.device, job.options.stream
-    forced = job.options.engine == "tensorrt"
-    if forced and (job.prewarm is None or job.is_learned):
-        raise InputError("engine='tensorrt' needs prewarm data, to know the shapes to build for")
-    device = holds.enter_context(
-        placement.acquired("cuda" if forced and choice is None else choice)
-    )
-    if device.kind == "cpu" and (forced or stream is not None):
-        raise InputError(f"{'TensorRT' if forced else 'a stream'} needs a GPU, not the CPU")
-    if job.prewarm is not None:
-        job = _specialized(job, job.prewarm)
-    reason = _why_not_tensorrt(job, device, is_chosen=choice is not None)
-    reference = None
+    with reporting("the model cannot be compiled"), quietly():
+        device = holds.enter_context(placement.acquired(_device_choice(job)))
+        _check_suits(job, device)
+        if job.prewarm is not None:
+            job = _specialized(job, job.prewarm)
+        compiled = _compile(job, device, holds)
+    job.program.forget()
+    process.return_freed_memory()
+    return compiled
+
+
+def _compile(job: Job, device: Device, holds: ExitStack) -> Compiled:
+    engine: EngineName = "onnxruntime" if device.kind == "cpu" else "tensorrt"
+    reason, side = _why_no_engine(job, engine), None
     if reason is None and job.prewarm is not None:
+        side = _torch_side(job, job.prewarm, device)
+        earlier = job.lowered if job.lowered and job.lowered.engine == engine else None
         try:
-            _check_lowerable(job)
-            reference = _reference(job, job.prewarm, device)
-            return _on_tensorrt(job, job.prewarm, reference, device)
+            found = lower(side, Target(engine, device, side.where), earlier)
         except NotPossibleError as error:
-            if forced:
-                raise ModelError(f"the model cannot run on TensorRT: {error}") from error
+            if job.options.forces_engine:
+                title = ENGINE_TITLES[engine]
+                raise ModelError(f"the model cannot run on {title}: {error}") from error
             reason = str(error)
-    if placement.torch_device(device) is None:
+        else:
+            if engine == "tensorrt" or job.options.forces_engine or earlier is not None:
+                return _on_engines(job, side, found)
+            return _faster(job, side, found)
+    if device.kind == "cpu":
+        is_chosen = job.options.device is not None
+        where = "the device is the CPU" if is_chosen else "there is no GPU, so it runs on the CPU"
+        reason = f"{where}; {reason}"
+    elif placement.torch_device(device) is None:
         problem = f"torch {torch.__version__} cannot use {device}"
-        if choice is not None or stream is not None:
+        if job.options.device is not None or job.options.stream is not None:
             raise UnavailableError(
                 f"the model needs torch to run it ({reason}), but {problem}: install a CUDA "
                 "build of torch, or pass device='cpu'"
@@ -89,13 +73,35 @@ def compile_job(job: Job, holds: ExitStack) -> Compiled:
         reason = f"{reason}; {problem}, so it runs on the CPU"
         logger.warning("%s", reason)
         device = holds.enter_context(placement.acquired("cpu"))
-    plan = Plan("torch", str(reason))
     if job.prewarm is None:
-        return Compiled(job, device, plan)
-    return _on_torch(job, job.prewarm, reference, device, plan)
+        return Compiled(job, device, _torch_plan(job, str(reason)))
+    side = replace(side, device=device) if side else _torch_side(job, job.prewarm, device)
+    return _on_torch(job, side, str(reason))
 
 
-@quietly()
+def _device_choice(job: Job) -> object:
+    options = job.options
+    if options.forces_engine and (job.prewarm is None or job.is_learned):
+        raise InputError(
+            f"engine={options.engine!r} needs prewarm data, to know the shapes to build for"
+        )
+    if options.device is None and options.forces_engine:
+        return "cuda" if options.engine == "tensorrt" else "cpu"
+    return options.device
+
+
+def _check_suits(job: Job, device: Device) -> None:
+    options = job.options
+    if device.kind == "cpu" and options.engine == "tensorrt":
+        raise InputError("TensorRT needs a GPU, not the CPU")
+    if device.kind == "cpu" and options.stream is not None:
+        raise InputError("a stream needs a GPU, not the CPU")
+    if options.engine == "onnxruntime" and device.kind != "cpu":
+        raise InputError(f"engine='onnxruntime' runs on the CPU, not on {device}")
+    if options.engine == "onnxruntime" and options.fp16:
+        raise InputError("engine='onnxruntime' has no fp16")
+
+
 def _specialized(job: Job, prewarm: Prewarm) -> Job:
     if job.options.long_to_int:
         for arrays in prewarm.sets:
@@ -104,72 +110,81 @@ def _specialized(job: Job, prewarm: Prewarm) -> Job:
     return replace(job, program=job.program.specialized(prewarm))
 
 
-def _why_not_tensorrt(job: Job, device: Device, *, is_chosen: bool) -> str | None:
+def _why_no_engine(job: Job, engine: EngineName) -> str | None:
     if job.options.engine == "torch":
         return "engine='torch' was asked for"
-    if device.kind == "cpu":
-        return "the device is the CPU" if is_chosen else "there is no GPU, so it runs on the CPU"
     if job.prewarm is None or job.is_learned:
         return "there is no prewarm data to build an engine for"
+    if engine == "onnxruntime" and job.options.fp16:
+        return "ONNX Runtime has no fp16"
+    if engine == "onnxruntime" and job.cpu_verdict and not job.options.forces_engine:
+        return job.cpu_verdict
     try:
-        tensorrt.installation()
+        tensorrt.installation() if engine == "tensorrt" else onnxruntime.library()
     except UnavailableError as error:
-        if job.options.engine == "tensorrt":
+        if job.options.forces_engine:
             raise
-        return f"TensorRT is not available: {error}"
+        return f"{ENGINE_TITLES[engine]} is not available: {error}"
     return None
 
 
-@quietly()
-def _check_lowerable(job: Job) -> None:
-    try:
-        count = job.program.count_operators()
-    except Exception as error:  # freezing raises many types
-        raise NotPossibleError(f"the graph cannot be lowered: {summary(error)}") from error
-    threshold = job.options.unconst_ops_threshold
-    if count <= (threshold or 0) and job.options.engine != "tensorrt":
-        raise NotPossibleError(
-            f"the graph is too small for TensorRT: {count} operators, "
-            f"and unconst_ops_threshold is {threshold}"
-        )
-
-
-@quietly()
-def _reference(job: Job, prewarm: Prewarm, device: Device) -> Reference:
+def _torch_side(job: Job, prewarm: Prewarm, device: Device) -> TorchSide:
     where = placement.torch_device(device) or CPU
-    if where.type == "cpu":
-        return reference_of(job.program, prewarm)
-    with torch.cuda.device(where), tf32_allowed(False):
-        return reference_of(job.program, prewarm, where)
+    with exactly_on(where):
+        reference = reference_of(job.program, prewarm, where)
+    if names := reference.structure.left_out:
+        logger.warning("%s: a cache object is not a tensor, so it is left out", ", ".join(names))
+    return TorchSide(job.program, prewarm, reference, job.options, device, where)
 
 
-def _outputs(reference: Reference) -> tuple[TensorInfo, ...]:
-    return tuple(covering_infos(reference.structure.names, reference.sets))
+def _outputs(side: TorchSide) -> tuple[TensorInfo, ...]:
+    return tuple(covering_infos(side.reference.structure.names, side.reference.sets))
 
 
-def _on_tensorrt(job: Job, prewarm: Prewarm, reference: Reference, device: Device) -> Compiled:
-    lowering = Lowering(job.program, prewarm, reference.structure, job.options)
-    runner, reason = open_engine(
-        lowering, reference, job.engine, cast(cuda.Device, device), job.options.stream
-    )
-    plan = Plan("tensorrt", reason)
-    return Compiled(replace(job, engine=None), device, plan, runner, _outputs(reference))
+def _torch_plan(job: Job, reason: str) -> Plan:
+    return Plan("torch", reason, (Segment("torch", job.program.count_operators(), reason),))
 
 
-@quietly()
-def _on_torch(
-    job: Job, prewarm: Prewarm, reference: Reference | None, device: Device, plan: Plan
-) -> Compiled:
-    reference = reference or _reference(job, prewarm, device)
-    options, known = job.options, job.variants.get(device.kind)
-    where = placement.torch_device(device)
-    tuner = Tuner(job.program, prewarm, reference, where, bool(options.fp16), bool(options.tf32))
-    runner: CpuRunner | GpuRunner
-    if isinstance(device, cuda.Device):
-        runner = tuned_runner(tuner, device, options.stream, known, race=not job.is_learned)
-    else:
-        runner = CpuRunner.tuned(tuner, known, race=not job.is_learned)
-    variant = runner.forward.variant
-    logger.info("running on torch (%s) on %s: %s", variant, device, plan.reason)
-    job = replace(job, variants={**job.variants, device.kind: variant})
-    return Compiled(job, device, plan, runner, _outputs(reference))
+def _on_engines(job: Job, side: TorchSide, found: EnginePlan) -> Compiled:
+    logger.info("running on %s on %s: %s", found.plan.engine, side.device, found.plan.reason)
+    job = replace(job, lowered=found.lowered, cpu_verdict=None)
+    return Compiled(job, side.device, found.plan, found.runner, _outputs(side))
+
+
+def _on_torch(job: Job, side: TorchSide, reason: str) -> Compiled:
+    kind, plan = side.device.kind, _torch_plan(job, reason)
+    runner, variant = side.tuned(job.variants.get(kind), race=not job.is_learned)
+    logger.info("running on torch (%s) on %s: %s", variant, side.device, reason)
+    job = replace(job, variants={**job.variants, kind: variant})
+    return Compiled(job, side.device, plan, runner, _outputs(side))
+
+
+def _faster(job: Job, side: TorchSide, found: EnginePlan) -> Compiled:
+    """Time ONNX Runtime's plan against torch's on the prewarm data, and keep the winner."""
+
+    def run(runner: PlanRunner | None) -> None:
+        for arrays in side.prewarm.sets if runner else ():
+            runner.prepare([array.shape for array in arrays])
+            runner.infer(arrays, [None] * len(side.reference.structure.names))
+
+    with ExitStack() as rivals:
+        rivals.callback(found.runner.close)
+        on_torch = _on_torch(job, side, "to be timed")
+        rivals.callback(on_torch.runner.close)
+        ours, torchs = race([partial(run, found.runner), partial(run, on_torch.runner)])
+        # A clone is in the module's initial state.
+        if ours < torchs:
+            reason = (
+                f"{found.plan.reason}; on the CPU, torch took {torchs / ours:.2f} times as long"
+            )
+            plan = replace(found.plan, reason=reason)
+            return _on_engines(
+                job, side, replace(found, runner=found.runner.clone(None), plan=plan)
+            )
+        verdict = f"ONNX Runtime took {ours / torchs:.2f} times as long as torch"
+        return replace(
+            on_torch,
+            job=replace(on_torch.job, cpu_verdict=verdict),
+            plan=_torch_plan(job, f"on the CPU, {verdict}"),
+            runner=on_torch.runner.clone(None),
+        )

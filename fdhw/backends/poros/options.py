@@ -13,7 +13,8 @@ from fdhw.errors import InputError
 from fdhw.options import Options, flag, integer, option
 from fdhw.shapes import MAX_BYTES
 
-EngineName = Literal["tensorrt", "torch"]
+EngineName = Literal["tensorrt", "onnxruntime", "torch"]
+ENGINE_TITLES = {"tensorrt": "TensorRT", "onnxruntime": "ONNX Runtime"}
 
 # The options that a ``.poros`` file remembers, and their values where nobody gave one.
 _SAVED: dict[str, Any] = {
@@ -23,15 +24,33 @@ _SAVED: dict[str, Any] = {
     "long_to_int": False,
     "unconst_ops_threshold": 10,
     "workspace": 2**30,
+    "network": "forward",
+    "grad": False,
 }
 
 
 @dataclass(frozen=True)
+class Segment:
+    """A stretch of a graph: which ``engine`` runs its ``operators``, and the ``reason`` for it."""
+
+    engine: EngineName
+    operators: int
+    reason: str
+
+
+@dataclass(frozen=True)
 class Plan:
-    """Which ``engine`` runs a model, ``"tensorrt"`` or ``"torch"``, and the ``reason`` for it."""
+    """How a model runs, and why. ``engine`` is ``"torch"`` only if all its ``segments`` are."""
 
     engine: EngineName
     reason: str
+    segments: tuple[Segment, ...] = ()
+
+
+def _method(name: str, value: object) -> object:
+    if not isinstance(value, str) or not value.isidentifier():
+        raise InputError(f"{name} must be the name of a method, not {value!r}")
+    return value
 
 
 def _engine(name: str, value: object) -> object:
@@ -58,7 +77,7 @@ class PorosOptions(Options):
     )
     device: int | str | Device | None = option(None, clones=True)
     engine: EngineName | None = option(
-        None, "Insist on tensorrt or on torch.", check=_engine, metavar="NAME"
+        None, "Insist on tensorrt, onnxruntime or torch.", check=_engine, metavar="NAME"
     )
     fp16: bool | None = option(None, check=flag)
     tf32: bool | None = option(None, check=flag)
@@ -70,7 +89,7 @@ class PorosOptions(Options):
     )
     unconst_ops_threshold: int | None = option(
         None,
-        "Leave a graph of at most this many operators in torch.",
+        "Leave a piece of at most this many operators in torch.",
         check=_threshold,
         metavar="N",
         parse=parsing.whole_number,
@@ -78,6 +97,24 @@ class PorosOptions(Options):
     workspace: int | None = option(None, check=partial(integer, maximum=MAX_BYTES))
     cast: bool = option(False, check=flag)
     stream: object = option(None, clones=True)
+    network: str | None = option(None, check=_method)
+    grad: bool | None = option(None, "Let the model take gradients as it runs.", check=flag)
+    verify: bool = option(
+        True,
+        "Check an engine against torch at each new shape.",
+        check=flag,
+        spelling="--verify/--no-verify",
+    )
+
+    @property
+    def forces_engine(self) -> bool:
+        """Whether running on torch alone is an error."""
+        return self.engine not in (None, "torch")
+
+    @property
+    def is_reduced(self) -> bool:
+        """Whether results may have fewer right bits than float32's."""
+        return bool(self.fp16 or self.tf32)
 
     def saved(self) -> dict[str, Any]:
         """Return those that a ``.poros`` file remembers."""
@@ -85,10 +122,11 @@ class PorosOptions(Options):
 
     def completed(self, saved: Mapping[str, Any] = _SAVED) -> PorosOptions:
         """Return these with a file's value, or the default, for each that was not given."""
+        saved = {**_SAVED, **saved}  # an older file has fewer
         missing = {name: saved[name] for name, value in self.saved().items() if value is None}
         return replace(self, prewarm=None, **missing)
 
     def builds_like(self, saved: Mapping[str, Any]) -> bool:
         """Tell whether an engine that was built with the ``saved`` options honours these."""
-        names = "fp16", "tf32", "long_to_int", "workspace"
-        return all(getattr(self, name) == saved[name] for name in names)
+        names = "fp16", "tf32", "long_to_int", "workspace", "unconst_ops_threshold", "grad"
+        return all(getattr(self, name) == saved.get(name, _SAVED[name]) for name in names)

@@ -29,6 +29,11 @@ class Prewarm:
         """The inputs that cover every set."""
         return covering_infos(self.signature.names, self.sets)
 
+    @property
+    def largest(self) -> Sequence[HostArray]:
+        """The set with the most elements."""
+        return max(self.sets, key=lambda arrays: sum(array.size for array in arrays))
+
 
 def covering_infos(names: Sequence[str], sets: Sequence[Sequence[HostArray]]) -> list[TensorInfo]:
     """Describe tensors from examples of them, with -1 or ``None`` wherever those differ."""

@@ -21,7 +21,9 @@ class ResultStructure:
     """The outputs that a module gave once, and must give every time."""
 
     def __init__(self, result: object) -> None:
-        paths = [path for path, _ in _walk(result, ())]
+        found = list(_walk(result, ()))
+        paths = [path for path, tensor in found if tensor is not None]
+        self.left_out = [_name(path) for path, tensor in found if tensor is None]
         self.names = [_name(path) for path in paths]
         self.accessors = ["".join(code for _, code in path) for path in paths]
         self.is_bare = paths == [()]
@@ -35,7 +37,7 @@ class ResultStructure:
         """Return the tensors of ``result`` in the order of ``names``."""
         if self.is_bare and type(result) is torch.Tensor:
             return [result]
-        found = dict(_walk(result, ()))
+        found = {path: tensor for path, tensor in _walk(result, ()) if tensor is not None}
         if len(found) != len(self._paths) or any(path not in found for path in self._paths):
             raise ModelError(
                 f"the model returned {[_name(path) for path in found]}, where it first returned "
@@ -48,7 +50,8 @@ def _name(path: _Path) -> str:
     return output_name([key for key, _ in path])
 
 
-def _walk(value: object, path: _Path) -> Iterator[tuple[_Path, Tensor]]:
+def _walk(value: object, path: _Path) -> Iterator[tuple[_Path, Tensor | None]]:
+    """Yield each tensor, and ``None`` for a cache object, as a language model returns."""
     if isinstance(value, torch.Tensor):
         yield path, value
     elif isinstance(value, tuple | list):
@@ -63,5 +66,7 @@ def _walk(value: object, path: _Path) -> Iterator[tuple[_Path, Tensor]]:
     elif dataclasses.is_dataclass(value):
         for field in dataclasses.fields(value):
             yield from _walk(getattr(value, field.name), (*path, (field.name, f".{field.name}")))
+    elif any("Cache" in kind.__name__ for kind in type(value).__mro__):
+        yield path, None
     elif value is not None:
         raise ModelError(f"output {_name(path)!r} is a {type(value).__name__}, not a tensor")

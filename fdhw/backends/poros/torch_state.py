@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+import logging
+import os
+import re
+import sys
 import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import TextIO
 
 import torch
 
-from fdhw.errors import Error, ModelError, OutOfMemoryError
+from fdhw.errors import DriverError, Error, ModelError, OutOfMemoryError
+from fdhw.interrupts import pass_on
+
+READS_DATA = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
+_NEEDS_GRAD = re.compile(r"does not require grad|not have been used in the graph")
 
 # Warning filters, and the state of torch's exporters, belong to the whole process.
 _compiling = threading.RLock()
@@ -21,11 +30,55 @@ _compiling = threading.RLock()
 def quietly() -> Iterator[list[warnings.WarningMessage]]:
     """Collect warnings, such as TorchScript's deprecation, instead of showing them.
 
-    What the block makes must outlast a caller's inference mode, so that is suspended too.
+    The caller's inference mode and autocast are suspended too, since what the block makes outlasts
+    them.
     """
-    with _compiling, torch.inference_mode(False), warnings.catch_warnings(record=True) as caught:
+    with (
+        _compiling,
+        torch.inference_mode(False),
+        torch._C._DisableAutocast(),
+        warnings.catch_warnings(record=True) as caught,
+    ):
         warnings.simplefilter("always")
         yield caught
+
+
+@contextmanager
+def silently() -> Iterator[None]:
+    """Like ``quietly``, for the exporters, which also log, and print the graphs that they fail on."""
+    with quietly(), ExitStack() as undo:
+        for name in ("torch", "onnxscript", "onnx_ir"):
+            parent = logging.getLogger(name)
+            loggers = [
+                parent,
+                *(
+                    each
+                    for key, each in list(parent.manager.loggerDict.items())
+                    if key.startswith(f"{name}.")
+                    and isinstance(each, logging.Logger)
+                    and each.level
+                ),
+            ]
+            for each in loggers:
+                undo.callback(each.setLevel, each.level)
+                each.setLevel(logging.CRITICAL)
+        undo.callback(setattr, sys, "stderr", sys.stderr)
+        sys.stderr = _OthersOnly(sys.stderr)
+        yield
+
+
+class _OthersOnly:
+    """A stream that drops what the thread that made it writes."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream, self._thread = stream, threading.get_ident()
+
+    def write(self, text: str) -> int:
+        is_muted = threading.get_ident() == self._thread and sys.stderr is self
+        return len(text) if is_muted else self._stream.write(text)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._stream, name)
 
 
 def summary(error: BaseException) -> str:
@@ -44,12 +97,18 @@ def summary(error: BaseException) -> str:
 
 def translated(error: Exception, doing: str) -> Error:
     """Return the fdhw error for whatever torch or a model's own code raised."""
+    pass_on(error)
     if isinstance(error, Error):
         return error
     # TorchScript's interpreter keeps only the text of an error, not its type.
     if isinstance(error, MemoryError) or any(words in str(error) for words in _OUT_OF_MEMORY):
         return OutOfMemoryError("torch", detail=summary(error))
-    return ModelError(f"{doing}: {summary(error)}")
+    if "CUDA error" in str(error):
+        return DriverError("torch", detail=f"{doing}: {summary(error)}")
+    advice = "; if it takes a gradient as it runs, load it with grad=True" * bool(
+        _NEEDS_GRAD.search(str(error))
+    )
+    return ModelError(f"{doing}: {summary(error)}{advice}")
 
 
 @contextmanager
@@ -63,45 +122,9 @@ def reporting(doing: str) -> Iterator[None]:
         raise translated(error, doing) from error
 
 
-class _Tf32Switch:
-    """torch's TF32 flags are global, so only runs that agree on them may overlap."""
-
-    def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._users = 0
-        self._allowed = False
-        self._undo = ExitStack()
-
-    @contextmanager
-    def __call__(self, allowed: bool) -> Iterator[None]:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._users or self._allowed == allowed)
-            if not self._users:
-                self._set("tf32" if allowed else "ieee")
-                self._allowed = allowed
-            self._users += 1
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._users -= 1
-                if not self._users:
-                    self._undo.close()
-                    self._changed.notify_all()
-
-    def _set(self, precision: str) -> None:
-        # A flag that was never set follows its parent, and cannot always be put back in that
-        # state. So the parent goes first, and a child is touched only if it did not follow.
-        backends = torch.backends
-        parent = backends.cudnn  # despite the name, it covers cuBLAS too
-        for flag in (parent, backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul):
-            before = flag.fp32_precision
-            if before != precision:
-                inherited = flag is parent and before == backends.fp32_precision
-                self._undo.callback(
-                    setattr, flag, "fp32_precision", "none" if inherited else before
-                )
-                flag.fp32_precision = precision
+def _forget_lock() -> None:
+    global _compiling
+    _compiling = threading.RLock()  # a thread that is gone may have held it
 
 
-tf32_allowed = _Tf32Switch()
+os.register_at_fork(after_in_child=_forget_lock)

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
 from fdhw.backends.poros.arguments import Parameter
 from fdhw.backends.poros.prewarm import Prewarm
 from fdhw.backends.poros.results import ResultStructure
+from fdhw.backends.poros.torch_state import summary
 from fdhw.formats.torch_archive import Archive
 from fdhw.info import TensorInfo
+from fdhw.interrupts import pass_on
+
+if TYPE_CHECKING:
+    from fdhw.backends.poros.programs.splitting import Cuts, Partition
 
 
 @dataclass(frozen=True)
@@ -58,22 +65,76 @@ class NotPossibleError(Exception):
     """A program cannot take the form that was asked for. The message says why."""
 
 
+@contextmanager
+def attempt(failing: str) -> Iterator[None]:
+    """Turn whatever torch's compilers raise into a ``NotPossibleError`` that says ``failing``."""
+    try:
+        yield
+    except Exception as error:
+        pass_on(error)
+        cause = error if isinstance(error, NotPossibleError) else summary(error)
+        raise NotPossibleError(f"{failing}: {cause}") from error
+
+
+def copy_sharing_weights(module: torch.nn.Module) -> torch.nn.Module:
+    """Return a copy that has its own state, but the same parameters."""
+    return copy.deepcopy(module, {id(weight): weight for weight in module.parameters()})
+
+
 class Program(ABC):
     """A model that is never run or changed itself, but makes private copies that are."""
 
     archive: Archive | None = None
+    method = "forward"
     parameters: Sequence[Parameter]
     # What the file says of its tensors.
     inputs: Mapping[str, TensorInfo] = {}
     outputs: Sequence[TensorInfo] = ()
+    # The Python code that this is a trace of. At a new shape, the two may differ.
+    traced_from: Program | None = None
 
     @abstractmethod
     def build(self, device: torch.device, variant: Variant) -> Module:
         """Return ``variant`` on a torch device, or raise ``NotPossibleError``."""
 
     @abstractmethod
+    def graphs(self, prewarm: Prewarm, names: Sequence[str]) -> Sequence[Callable[[], Graph]]:
+        """Return the ways to get a graph with the outputs ``names``, the best for engines first.
+
+        Each may raise ``NotPossibleError``.
+        """
+
     def count_operators(self) -> int:
-        """Return the size of the graph without its constants, or raise ``NotPossibleError``."""
+        """Return the size of the graph without its constants, or 0 if there is none."""
+        return 0
+
+    def stored(self) -> Archive | None:
+        """Return this as a file of torch's, if it can be one."""
+        return self.archive
+
+    def variants(self, fp16: bool) -> Iterator[Variant]:
+        """Yield the ways to run this, the fastest first and the surest last."""
+        yield Variant(precision="half" if fp16 else "full")
+        if fp16:
+            yield Variant(precision="autocast")
+
+    def specialized(self, prewarm: Prewarm) -> Program:
+        """Return a better program for this model, if example data makes one possible."""
+        return self
+
+    def forget(self) -> None:  # noqa: B027
+        """Drop what was kept to make compiling faster."""
+
+
+class Graph(Program):
+    """A program whose operators are known, so that engines can be made of them."""
+
+    def graphs(self, prewarm: Prewarm, names: Sequence[str]) -> Sequence[Callable[[], Graph]]:
+        return [lambda: self]
+
+    @abstractmethod
+    def check_lowers_whole(self) -> None:
+        """Raise ``NotPossibleError`` if one engine for all of this would lose an effect."""
 
     @abstractmethod
     def to_onnx(
@@ -85,12 +146,9 @@ class Program(ABC):
     ) -> bytes:
         """Return the graph with flat inputs and outputs, named as given."""
 
-    def variants(self, fp16: bool) -> Iterator[Variant]:
-        """Yield the ways to run this, the fastest first and the surest last."""
-        yield Variant(precision="half" if fp16 else "full")
-        if fp16:
-            yield Variant(precision="autocast")
+    @abstractmethod
+    def split(self, device: torch.device, cuts: Cuts, threshold: int) -> Partition:
+        """Return this on a device, with each run of over ``threshold`` operators cut out."""
 
-    def specialized(self, prewarm: Prewarm) -> Program:
-        """Return a better program for this model, if example data makes one possible."""
-        return self
+    def check_guards(self, *args: object, **kwargs: object) -> None:
+        """Raise if the graph is not valid for these shapes and numbers. No data is read."""

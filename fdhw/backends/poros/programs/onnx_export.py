@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -14,12 +13,14 @@ from fdhw.backends.poros.prewarm import Prewarm
 from fdhw.backends.poros.programs.base import NotPossibleError
 from fdhw.backends.poros.results import ResultStructure
 from fdhw.backends.poros.tensors import to_torch
+from fdhw.backends.poros.torch_state import silently
 
 OPSET = 18
 
 
 def script_to_onnx(
     module: torch.nn.Module,
+    method: str,
     prewarm: Prewarm,
     structure: ResultStructure,
     inputs: Sequence[str],
@@ -31,12 +32,11 @@ def script_to_onnx(
         for name, info in zip(inputs, prewarm.infos, strict=True)
     }
     # The exporter takes a size of 0 or 1 for broadcasting, so it gets the largest example.
-    largest = max(prewarm.sets, key=lambda arrays: sum(array.size for array in arrays))
     stream = io.BytesIO()
     with _no_graph_dump(), torch.no_grad():
         torch.onnx.export(
-            _flattened(module, prewarm, structure),
-            tuple(to_torch(array).clone() for array in largest),
+            _flattened(module, method, prewarm, structure),
+            tuple(to_torch(array).clone() for array in prewarm.largest),
             stream,
             dynamo=False,
             opset_version=OPSET,
@@ -51,7 +51,7 @@ def exported_to_onnx(
     program: torch.export.ExportedProgram, inputs: Sequence[str], outputs: Sequence[str]
 ) -> bytes:
     """Export a ``torch.export`` program, whose free axes are its own."""
-    with _no_log("torch.onnx"):
+    with silently():
         result = torch.onnx.export(
             program,
             opset_version=OPSET,
@@ -63,7 +63,7 @@ def exported_to_onnx(
 
 
 def _flattened(
-    module: torch.nn.Module, prewarm: Prewarm, structure: ResultStructure
+    module: torch.nn.Module, method: str, prewarm: Prewarm, structure: ResultStructure
 ) -> torch.nn.Module:
     """Wrap ``module`` so that it takes and returns plain tensors, as the exporter needs."""
 
@@ -82,7 +82,7 @@ def _flattened(
     flat.training = False
     flat.define(
         f"def forward(self, {', '.join(names)}):\n"
-        f"    result = self.inner.forward({', '.join(arguments)})\n"
+        f"    result = self.inner.{method}({', '.join(arguments)})\n"
         f"    return ({', '.join(f'result{accessor}' for accessor in structure.accessors)},)\n"
     )
     return flat
@@ -113,15 +113,3 @@ def _no_graph_dump() -> Iterator[None]:
     finally:
         torch._C._jit_onnx_log = log
         torch._C._jit_set_onnx_log_enabled(was_enabled)
-
-
-@contextmanager
-def _no_log(name: str) -> Iterator[None]:
-    """torch gives its loggers a handler that writes to stderr."""
-    noisy = logging.getLogger(name)
-    level = noisy.level
-    noisy.setLevel(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        noisy.setLevel(level)

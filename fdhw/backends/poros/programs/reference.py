@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fdhw.arrays import DeviceArray
+from fdhw.backends.arguments import Array
 from fdhw.backends.poros.arguments import CallSignature
 from fdhw.backends.poros.prewarm import Prewarm
 from fdhw.backends.poros.programs.base import Program, Variant
@@ -17,6 +19,7 @@ from fdhw.backends.poros.tensors import to_torch, view_in_numpy
 from fdhw.backends.poros.torch_state import reporting, translated
 from fdhw.errors import InputError, ModelError
 from fdhw.host import HostArray
+from fdhw.interrupts import pass_on
 
 CPU = torch.device("cpu")
 
@@ -38,6 +41,11 @@ def reference_of(program: Program, prewarm: Prewarm, device: torch.device = CPU)
     """Run the original module on every set in turn."""
     with reporting(f"the model cannot be put on {device}"):
         call = program.build(device, Variant()).instantiate()
+    return run_sets(call, prewarm, device)
+
+
+def run_sets(call: Callable[..., object], prewarm: Prewarm, device: torch.device) -> Reference:
+    """Return what ``call`` gives for each set, with none of TorchScript's optimisations."""
     structures: list[ResultStructure] = []
     sets = []
     for arrays in prewarm.sets:
@@ -49,6 +57,7 @@ def reference_of(program: Program, prewarm: Prewarm, device: torch.device = CPU)
             structures = structures or [ResultStructure(result)]
             sets.append(to_host(structures[0].flatten(result)))
         except Exception as error:
+            pass_on(error)
             raise failure(error, prewarm.signature, tensors) from error
     return Reference(structures[0], sets)
 
@@ -58,9 +67,18 @@ def disagreement(
 ) -> str | None:
     """Say how ``sets`` differ from the reference, if by more than rounding explains."""
     for number, (expected, found) in enumerate(zip(reference.sets, sets, strict=True)):
-        for name, right, given in zip(reference.structure.names, expected, found, strict=True):
-            if problem := difference(right, given, reduced=reduced):
-                return f"output {name!r} {problem} on prewarm set {number}"
+        if problem := first_difference(reference.structure.names, expected, found, reduced=reduced):
+            return f"{problem} on prewarm set {number}"
+    return None
+
+
+def first_difference(
+    names: Sequence[str], right: Sequence[HostArray], given: Sequence[HostArray], *, reduced: bool
+) -> str | None:
+    """Say how the results of one run differ from the right ones."""
+    for name, *pair in zip(names, right, given, strict=True):
+        if problem := difference(pair[0], pair[1], reduced=reduced):
+            return f"output {name!r} {problem}"
     return None
 
 
@@ -68,7 +86,7 @@ def difference(right: HostArray, given: HostArray, *, reduced: bool) -> str | No
     """Say how one array differs from the right one. ``reduced`` allows for fp16 and TF32."""
     if (given.shape, given.dtype) != (right.shape, right.dtype):
         return f"is {given.dtype} {given.shape} instead of {right.dtype} {right.shape}"
-    if np.array_equal(given, right):
+    if (given == right).all():
         return None
     if right.dtype.kind in "biu":
         wrong = np.count_nonzero(given != right)
@@ -92,6 +110,11 @@ def to_host(tensors: Sequence[Tensor]) -> list[HostArray]:
         return [view_in_numpy(tensor.cpu()).copy() for tensor in tensors]
     except InputError as error:
         raise ModelError(f"the model returns what numpy cannot hold: {error}") from None
+
+
+def on_host(arrays: Sequence[Array]) -> list[HostArray]:
+    """Return fdhw's arrays, with a copy of each that is on a device."""
+    return [array.numpy() if isinstance(array, DeviceArray) else array for array in arrays]
 
 
 def failure(error: Exception, signature: CallSignature, tensors: Sequence[Tensor]) -> Exception:

@@ -124,6 +124,11 @@ def returns_new_tensor(graph: torch.Graph) -> bool:
     return last.kind().removeprefix("aten::") in _ALLOCATES
 
 
+def may_alias(node: torch.Node) -> bool:
+    """Tell whether an operator's result may share memory with an argument."""
+    return bool(_RETURNS_ALIAS.search(node.schema()))
+
+
 def is_opaque(graph: torch.Graph) -> bool:
     """Tell whether the graph calls code whose effects cannot be read from it."""
     return any(node.kind() in _OPAQUE for node in nodes(graph))
@@ -146,7 +151,7 @@ def has_state(frozen_graph: torch.Graph) -> bool:
                 continue
             if _may_change(node, shared):
                 return True
-            if not node.kind().startswith("aten::") or _RETURNS_ALIAS.search(node.schema()):
+            if not node.kind().startswith("aten::") or may_alias(node):
                 results = [*node.outputs(), *(value for each in blocks for value in each.inputs())]
                 shared.update(each.unique() for each in results if str(each.type()) not in _PLAIN)
     return False

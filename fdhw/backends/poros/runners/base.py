@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from fdhw.backends.arguments import Array
+from fdhw.formats.spool import Spool
 from fdhw.shapes import Shape
 
 
@@ -33,6 +34,6 @@ class PlanRunner(ABC):
     def close(self) -> None:  # noqa: B027
         """Free what this holds, beyond what goes with the last reference to it."""
 
-    def serialized_engine(self) -> bytes | None:
-        """Return the TensorRT engine, if there is one."""
-        return None
+    def serialized_engines(self) -> list[Spool]:
+        """Return each engine as its backend can load it, in the graph's order."""
+        return []

@@ -12,7 +12,7 @@ import torch
 from fdhw import dtypes
 from fdhw.backends.arguments import Array
 from fdhw.backends.poros.programs.base import Variant
-from fdhw.backends.poros.programs.reference import failure
+from fdhw.backends.poros.programs.reference import failure, on_host
 from fdhw.backends.poros.runners.base import PlanRunner
 from fdhw.backends.poros.runners.forward import Forward
 from fdhw.backends.poros.runners.tuning import WARM_RUNS, Tuner
@@ -20,12 +20,14 @@ from fdhw.backends.poros.runners.watching import picks_direct_kernels
 from fdhw.backends.poros.tensors import to_numpy, to_torch
 from fdhw.errors import ModelError
 from fdhw.host import HostArray
+from fdhw.interrupts import pass_on
 from fdhw.shapes import Shape
 
 _MOST_COPIED_BYTES = 4 * 2**20  # a variant with direct kernels has weights of its own
 
 # Like inference mode it skips autograd's wrappers, but it costs almost nothing to enter.
 _without_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+_has_autocast = torch._C._is_any_autocast_enabled
 
 
 class CpuRunner(PlanRunner):
@@ -48,7 +50,7 @@ class CpuRunner(PlanRunner):
         """Return a warm runner for the best variants."""
         forward = tuner.best(partial if race else None, known)
         archive, direct, special = tuner.program.archive, None, {}
-        is_small = archive is not None and len(archive.data) <= _MOST_COPIED_BYTES
+        is_small = archive is not None and archive.copy.size <= _MOST_COPIED_BYTES
         if is_small and forward.variant.frozen and forward.is_direct and forward.module.is_pure:
             for arrays in filter(partial(_picks_direct_kernels, forward), tuner.prewarm.sets):
                 direct = direct or tuner.checked(replace(forward.variant, direct_kernels=True))
@@ -62,7 +64,7 @@ class CpuRunner(PlanRunner):
 
     def infer(self, inputs: Sequence[Any], out: Sequence[Array | None]) -> Sequence[Array]:
         forward = self._chosen
-        if not self._gives_new_array:
+        if not self._gives_new_array or _has_autocast():
             copies = forward.module.keeps_outputs
             return [to_numpy(result, copies) for result in forward([*map(to_torch, inputs)])]
         # A small model barely fits the processor's caches, so each step here costs it dearly.
@@ -70,11 +72,25 @@ class CpuRunner(PlanRunner):
             with _without_autograd():
                 result = forward.call(*map(to_torch, inputs)).numpy()
         except Exception as error:
+            pass_on(error)
             raise failure(error, forward.signature, inputs) from error
         return [result if result.flags.c_contiguous else result.copy()]
 
     def clone(self, stream: object) -> PlanRunner:
         return CpuRunner(self.forward.fresh(), self._special)
+
+
+class HostRunner(PlanRunner):
+    """Serves a model on a GPU that torch cannot use, whose inputs may be there."""
+
+    def __init__(self, inner: PlanRunner) -> None:
+        self._inner = inner
+
+    def infer(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
+        return self._inner.infer(on_host(inputs), out)
+
+    def clone(self, stream: object) -> PlanRunner:
+        return HostRunner(self._inner.clone(stream))
 
 
 def _picks_direct_kernels(forward: Forward, arrays: Sequence[HostArray]) -> bool:

@@ -1,147 +1,94 @@
-"""Run a lowered program on the TensorRT backend."""
+"""Run a lowered graph on the TensorRT or the ONNX Runtime backend."""
 
 from __future__ import annotations
 
-import logging
+import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast
+from dataclasses import dataclass
 
 import numpy as np
+import torch
 
-from fdhw import cuda
 from fdhw.arrays import DeviceArray
 from fdhw.backends import tensorrt
 from fdhw.backends.arguments import Array
+from fdhw.backends.base import Backend
+from fdhw.backends.onnxruntime import OnnxRuntimeBackend
+from fdhw.backends.poros.options import ENGINE_TITLES, EngineName
+from fdhw.backends.poros.process import rest_threads
 from fdhw.backends.poros.programs.base import NotPossibleError
-from fdhw.backends.poros.programs.reference import Reference, disagreement
+from fdhw.backends.poros.programs.reference import Reference, disagreement, on_host
 from fdhw.backends.poros.runners.base import PlanRunner
 from fdhw.backends.poros.runners.lowering import Lowering
-from fdhw.errors import DriverError, InputError, ModelError, UnavailableError
+from fdhw.device import Device
+from fdhw.errors import DriverError, InputError, ModelError, OutOfMemoryError, UnavailableError
+from fdhw.formats.spool import Spool
 from fdhw.shapes import Shape
-
-logger = logging.getLogger("fdhw.poros")
 
 # An engine that meets one of these is given up. Running out of memory is a DriverError too.
 _REFUSALS = (DriverError, InputError, ModelError, UnavailableError)
 
 
-def open_engine(
-    lowering: Lowering,
-    reference: Reference,
-    saved: bytes | None,
-    device: cuda.Device,
-    stream: object,
-) -> tuple[EngineRunner, str]:
-    """Return a checked engine and how it came about, or raise ``NotPossibleError``."""
-    checked = "and it matches the module on the prewarm data"
-    how = "the graph was lowered to an engine"
-    if saved is not None:
+@dataclass(frozen=True)
+class Target:
+    """The kind of engine to build, its device, and where torch runs beside it."""
+
+    engine: EngineName
+    device: Device
+    torch_device: torch.device
+
+    def open(
+        self, lowering: Lowering, reference: Reference, saved: Spool | None, stream: object = None
+    ) -> EngineRunner:
+        """Return a warm engine that matches ``reference``, or raise ``NotPossibleError``."""
+        runner: EngineRunner | None = None
         try:
-            runner = _checked(lowering, reference, saved, device, stream)
-            return runner, f"the saved engine fits this machine, {checked}"
-        except NotPossibleError as error:
-            logger.warning("rebuilding the saved engine: %s", error)
-            how = "the saved engine does not fit this machine, so it was rebuilt"
-    return _checked(lowering, reference, None, device, stream), f"{how}, {checked}"
-
-
-def _checked(
-    lowering: Lowering,
-    reference: Reference,
-    saved: bytes | None,
-    device: cuda.Device,
-    stream: object,
-) -> EngineRunner:
-    options = lowering.options
-    runner = None
-    try:
-        model = _open(lowering, saved, device, stream)
-        runner = EngineRunner(model, lowering, stream, can_grow=saved is None)
-        sets = runner.prewarm()
-        problem = disagreement(reference, sets, reduced=bool(options.fp16 or options.tf32))
-        if problem is not None:
-            raise NotPossibleError(f"the engine failed the check against the module: {problem}")
-        return runner
-    except BaseException as error:
-        if runner is not None:
-            runner.close()
-        if isinstance(error, _REFUSALS):
-            raise NotPossibleError(f"TensorRT cannot build or run the engine: {error}") from error
-        raise
-
-
-def _open(
-    lowering: Lowering, saved: bytes | None, device: cuda.Device, stream: object
-) -> tensorrt.TensorRTBackend:
-    source, options = lowering.lower() if saved is None else (saved, {})
-    return tensorrt.TensorRTBackend(source, device=device, stream=stream, **options)
+            if self.engine == "tensorrt":
+                runner = TensorRTRunner(lowering, saved, self.device, stream)
+            else:
+                runner = OnnxRuntimeRunner(lowering, saved, self.device)
+            sets = runner.prewarm(lowering.prewarm.sets)
+            if problem := disagreement(reference, sets, reduced=lowering.options.is_reduced):
+                raise NotPossibleError(f"the engine failed the check against torch: {problem}")
+            return runner
+        except BaseException as error:
+            if runner is not None:
+                runner.close()
+            if isinstance(error, _REFUSALS):
+                title = ENGINE_TITLES[self.engine]
+                raise NotPossibleError(f"{title} cannot build or run it: {error}") from error
+            raise
 
 
 class EngineRunner(PlanRunner):
-    """Owns a TensorRT backend. One that was opened from a saved engine cannot grow by itself."""
+    """Owns a backend, and gives it the inputs that it takes, by the names that it knows."""
 
-    def __init__(
-        self, model: tensorrt.TensorRTBackend, lowering: Lowering, stream: object, *, can_grow: bool
-    ) -> None:
-        self._model = model
-        self._lowering = lowering
-        self._stream = stream
-        self._can_grow = can_grow
-        self._outgrown: tensorrt.TensorRTBackend | None = None
+    def __init__(self, model: Backend, lowering: Lowering) -> None:
+        self.model = model
         self._output_names = lowering.output_names
         taken = {info.name: info.dtype for info in model.inputs}
+        infos = zip(lowering.input_names, lowering.prewarm.infos, strict=True)
         self._inputs = [
             (name, place, info.dtype == np.int64 and taken[name] == np.int32)
-            for place, (name, info) in enumerate(
-                zip(lowering.input_names, lowering.prewarm.infos, strict=True)
-            )
+            for place, (name, info) in enumerate(infos)
             if name in taken
         ]
+        self.no_targets = [None] * len(self._output_names)
 
-    def prewarm(self) -> list[Any]:
-        """Run every prewarm set until it counts as repeated, and return the results."""
-        nothing = [None] * len(self._output_names)
+    def prewarm(self, sets: Sequence[Sequence[Array]]) -> list[list[np.ndarray]]:
+        """Run every set until it counts as repeated, and return the results."""
         results = []
-        for arrays in self._lowering.prewarm.sets:
-            self.infer(arrays, nothing)
-            results.append(self.infer(arrays, nothing))
+        for arrays in sets:
+            self.prepare([array.shape for array in arrays])
+            self.infer(arrays, self.no_targets)
+            results.append(on_host(self.infer(arrays, self.no_targets)))
         return results
 
     def infer(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
-        return self._call(self._model.infer, inputs, out)
-
-    def enqueue(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
-        return self._call(self._model.enqueue, inputs, out)
-
-    def synchronize(self) -> None:
-        self._model.synchronize()
-
-    def clone(self, stream: object) -> PlanRunner:
-        twin = self._model.clone(stream=stream)
-        return EngineRunner(twin, self._lowering, stream, can_grow=self._can_grow)
+        return self._call(self.model.infer, inputs, out)
 
     def close(self) -> None:
-        try:
-            self._model.close()
-        finally:
-            if self._outgrown is not None:
-                self._outgrown.close()
-
-    def serialized_engine(self) -> bytes:
-        return bytes(self._model.serialize())
-
-    def prepare(self, shapes: Sequence[Shape]) -> None:
-        """Go back to the graph when an input is out of a saved engine's range."""
-        ranges = self._model.ranges
-        if self._can_grow or all(shapes[place] in ranges[name] for name, place, _ in self._inputs):
-            return
-        try:
-            model = _open(self._lowering, None, cast(cuda.Device, self._model.device), self._stream)
-        except NotPossibleError as error:
-            raise ModelError(f"the input is out of the saved engine's range, and {error}") from None
-        self._model.synchronize()
-        # The old backend stays open, since closing it would free the results of its enqueue.
-        self._outgrown, self._model, self._can_grow = self._model, model, True
+        self.model.close()
 
     def _call(
         self,
@@ -156,6 +103,87 @@ class EngineRunner(PlanRunner):
         pairs = zip(self._output_names, out, strict=True)
         results = run(feed, out={name: each for name, each in pairs if each is not None} or None)
         return [results[name] for name in self._output_names]
+
+
+class OnnxRuntimeRunner(EngineRunner):
+    """It has as many threads as torch had when it was opened."""
+
+    def __init__(self, lowering: Lowering, saved: Spool | None, device: Device) -> None:
+        self._onnx = saved or Spool.holding(lowering.lower()[0])
+        threads = torch.get_num_threads()
+        model = OnnxRuntimeBackend(self._onnx.source, device=device, threads=threads)
+        super().__init__(model, lowering)
+
+    def infer(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
+        rest_threads()
+        try:
+            return self._call(self.model.infer, inputs, self.no_targets)
+        except OutOfMemoryError:
+            raise
+        except DriverError as error:  # such as a bad index, for which torch blames the model too
+            raise ModelError(f"the model failed: {error}") from error
+
+    def clone(self, stream: object) -> OnnxRuntimeRunner:
+        twin = copy.copy(self)
+        twin.model = self.model.clone()
+        return twin
+
+    def serialized_engines(self) -> list[Spool]:
+        return [self._onnx]
+
+
+class TensorRTRunner(EngineRunner):
+    """One that was opened from a saved engine goes back to the graph in order to grow."""
+
+    model: tensorrt.TensorRTBackend
+
+    def __init__(
+        self, lowering: Lowering, saved: Spool | None, device: Device, stream: object
+    ) -> None:
+        self._lowering = None if saved is None else lowering
+        self._outgrown: tensorrt.TensorRTBackend | None = None
+        super().__init__(_open_tensorrt(lowering, saved, device, stream), lowering)
+
+    def prepare(self, shapes: Sequence[Shape]) -> None:
+        if self._lowering is None:
+            return
+        old, ranges = self.model, self.model.ranges
+        if all(shapes[place] in ranges[name] for name, place, _ in self._inputs):
+            return
+        try:
+            model = _open_tensorrt(self._lowering, None, old.device, old.stream)
+        except NotPossibleError as error:
+            raise ModelError(f"the input is out of the saved engine's range, and {error}") from None
+        # The old backend stays open, since closing it would free the results of its enqueue.
+        self._outgrown, self.model, self._lowering = old, model, None
+
+    def enqueue(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
+        return self._call(self.model.enqueue, inputs, out)
+
+    def synchronize(self) -> None:
+        self.model.synchronize()
+
+    def clone(self, stream: object) -> TensorRTRunner:
+        twin = copy.copy(self)
+        twin.model, twin._outgrown = self.model.clone(stream=stream), None
+        return twin
+
+    def close(self) -> None:
+        try:
+            self.model.close()
+        finally:
+            if self._outgrown is not None:
+                self._outgrown.close()
+
+    def serialized_engines(self) -> list[Spool]:
+        return [Spool.holding(self.model.serialize())]
+
+
+def _open_tensorrt(
+    lowering: Lowering, saved: Spool | None, device: Device, stream: object
+) -> tensorrt.TensorRTBackend:
+    source, options = lowering.lower() if saved is None else (bytes(saved.source.content()), {})
+    return tensorrt.TensorRTBackend(source, device=device, stream=stream, **options)
 
 
 def _narrowed(array: Array) -> Array:

@@ -14,6 +14,7 @@ from fdhw.backends.poros.programs.reference import failure, to_host
 from fdhw.backends.poros.results import ResultStructure
 from fdhw.backends.poros.tensors import to_torch
 from fdhw.host import HostArray
+from fdhw.interrupts import pass_on
 
 
 @dataclass(eq=False)
@@ -39,6 +40,9 @@ class Forward:
         return replace(self)
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        if torch._C._is_any_autocast_enabled():  # the caller's must not reach the model
+            with torch._C._DisableAutocast():
+                return self(tensors)
         had_grad = torch.is_grad_enabled()
         torch._C._set_grad_enabled(False)  # what no_grad does, in a fifth of the time
         try:
@@ -46,6 +50,7 @@ class Forward:
                 return self.structure.flatten(self.call(*tensors))
             return self._adapted(tensors)
         except Exception as error:
+            pass_on(error)
             raise failure(error, self.signature, tensors) from error
         finally:
             torch._C._set_grad_enabled(had_grad)

@@ -17,7 +17,8 @@ from fdhw.backends.poros.runners.graphs import CALLS_TO_ENTER, Graphs, stepper
 from fdhw.backends.poros.runners.torch_cuda import TorchCuda
 from fdhw.backends.poros.runners.tuning import Tuner
 from fdhw.backends.poros.tensors import to_numpy
-from fdhw.backends.poros.torch_state import reporting, tf32_allowed, translated
+from fdhw.backends.poros.tf32 import tf32_allowed
+from fdhw.backends.poros.torch_state import reporting, translated
 from fdhw.cuda import DeviceArray as CudaArray
 from fdhw.cuda.uploads import Uploader
 from fdhw.errors import Error, OutOfMemoryError

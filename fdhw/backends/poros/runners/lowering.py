@@ -1,8 +1,8 @@
-"""Lower a program to the ONNX model and the shape ranges that TensorRT builds from."""
+"""Lower a program to the ONNX model and the shape ranges that an engine is built from."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -10,9 +10,9 @@ import numpy as np
 
 from fdhw.backends.poros.options import PorosOptions
 from fdhw.backends.poros.prewarm import Prewarm
-from fdhw.backends.poros.programs.base import NotPossibleError, Program
+from fdhw.backends.poros.programs.base import Graph, NotPossibleError, attempt
 from fdhw.backends.poros.results import ResultStructure
-from fdhw.backends.poros.torch_state import quietly, summary
+from fdhw.backends.poros.torch_state import quietly
 from fdhw.ranges import ShapeRange
 from fdhw.shapes import Shape
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 class Lowering:
     """How one program, with its prewarm data and options, becomes an engine."""
 
-    program: Program
+    graph: Callable[[], Graph]  # a saved engine needs none until it must grow
     prewarm: Prewarm
     structure: ResultStructure
     options: PorosOptions
@@ -41,20 +41,16 @@ class Lowering:
 
     def lower(self) -> tuple[bytes, dict[str, Any]]:
         """Return the ONNX model and the options to build it with, or raise ``NotPossibleError``."""
-        try:
+        with attempt("the graph cannot be lowered"), quietly():
             import onnx
 
-            with quietly():
-                names = self.input_names, self.output_names
-                model = onnx.load_from_string(
-                    self.program.to_onnx(self.prewarm, self.structure, *names)
-                )
+            names = self.input_names, self.output_names
+            data = self.graph().to_onnx(self.prewarm, self.structure, *names)
+            model = onnx.load_from_string(data)
             _check_names(model.graph, *names)
             if self.options.long_to_int:
                 _take_int32(model.graph)
-            data = model.SerializeToString()
-        except Exception as error:  # the exporters raise many types
-            raise NotPossibleError(f"the graph cannot be lowered: {summary(error)}") from error
+                data = model.SerializeToString()
         ranges = self.ranges()
         options = self.options
         return data, {

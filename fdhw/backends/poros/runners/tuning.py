@@ -16,6 +16,7 @@ from fdhw.backends.poros.programs.reference import Reference, disagreement
 from fdhw.backends.poros.runners.forward import Forward
 from fdhw.backends.poros.tensors import to_torch
 from fdhw.backends.poros.torch_state import reporting, summary
+from fdhw.interrupts import pass_on
 
 logger = logging.getLogger("fdhw.poros")
 
@@ -77,6 +78,7 @@ class Tuner:
             sets = [forward.on_host(arrays) for arrays in self.prewarm.sets]
             problem = disagreement(self.reference, sets, reduced=self.fp16 or self.tf32)
         except Exception as error:  # torch's passes raise many types
+            pass_on(error)
             problem = summary(error)
         if problem is None:
             return forward
@@ -91,11 +93,11 @@ class Tuner:
         rival = self.checked(replace(plain.variant, channels_last=True))
         if rival is None:
             return plain
-        plain_seconds, rival_seconds = _race([stepper(plain, tensors), stepper(rival, tensors)])
+        plain_seconds, rival_seconds = race([stepper(plain, tensors), stepper(rival, tensors)])
         return rival if rival_seconds < plain_seconds * _CLEAR_WIN else plain
 
 
-def _race(steps: Sequence[Callable[[], object]]) -> list[float]:
+def race(steps: Sequence[Callable[[], object]]) -> list[float]:
     """Return the best time of each step. They take turns, so that drift reaches all alike."""
     deadline = time.perf_counter() + _RACE_SECONDS
     rounds: list[list[float]] = []

@@ -1,0 +1,110 @@
+"""Run a graph in torch, and its pieces on engines."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from fdhw.backends.arguments import Array
+from fdhw.backends.poros.programs.reference import to_host
+from fdhw.backends.poros.programs.splitting import PieceCall, calling
+from fdhw.backends.poros.runners.base import PlanRunner
+from fdhw.backends.poros.runners.engine import EngineRunner
+from fdhw.backends.poros.runners.gpu import GpuRunner
+from fdhw.backends.poros.runners.verifying import Verifier
+from fdhw.backends.poros.tensors import to_torch, view_in_numpy
+from fdhw.formats.spool import Spool
+from fdhw.info import TensorInfo
+from fdhw.shapes import Shape, fits
+
+logger = logging.getLogger("fdhw.poros")
+
+
+@dataclass(eq=False)
+class EnginePiece:
+    """An engine that takes and gives torch's tensors, and the ``function`` that it stands for."""
+
+    engine: EngineRunner
+    function: PieceCall
+    inputs: Sequence[TensorInfo]
+    verifier: Verifier
+    has_warned: bool = False
+
+    def clone(self, stream: object) -> EnginePiece:
+        """Return the same piece on another stream."""
+        return replace(self, engine=self.engine.clone(stream), verifier=self.verifier.copy())
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        shapes = tuple([tuple(tensor.shape) for tensor in tensors])
+        verdict = self.verifier.verdict(shapes)
+        if verdict is None and self._was_built_for(shapes):
+            fast, sure = partial(self._on_engine, tensors, shapes), partial(self.function, tensors)
+            return self.verifier.first_call(shapes, fast, sure, to_host)
+        return self._on_engine(tensors, shapes) if verdict else self.function(tensors)
+
+    def _was_built_for(self, shapes: Sequence[Shape]) -> bool:
+        """Inside a model, a size may follow the data, and so vary where prewarming saw none do."""
+        if all(fits(shape, info.shape) for shape, info in zip(shapes, self.inputs, strict=True)):
+            return all(map(all, shapes))  # an empty tensor is no work for torch
+        if not self.has_warned:
+            self.has_warned = True
+            logger.warning(
+                "%s was built for shapes %s, so others, such as %s, run on torch; prewarm with "
+                "data that varies them",
+                *(self.verifier.what, [info.shape for info in self.inputs], shapes),
+            )
+        return False
+
+    def _on_engine(self, tensors: Sequence[Tensor], shapes: Sequence[Shape]) -> list[Tensor]:
+        engine = self.engine
+        engine.prepare(shapes)
+        if any(tensor.is_cuda for tensor in tensors):
+            arrays = engine.enqueue([each.contiguous() for each in tensors], engine.no_targets)
+            return list(map(torch.from_dlpack, arrays))
+        results = engine.infer(list(map(view_in_numpy, tensors)), engine.no_targets)
+        return [to_torch(result) for result in results]
+
+
+class PiecewiseRunner(PlanRunner):
+    """Owns ``rest``, which runs the graph, and clones of ``pieces`` on the same stream."""
+
+    def __init__(self, rest: PlanRunner, pieces: Sequence[PieceCall], stream: object) -> None:
+        self._rest = rest
+        with ExitStack() as owned:
+            owned.callback(rest.close)
+            self._pieces = list(pieces)
+            self._engines: list[EngineRunner] = []
+            for place, piece in enumerate(pieces):
+                if isinstance(piece, EnginePiece):
+                    twin = piece.clone(rest.stream if isinstance(rest, GpuRunner) else stream)
+                    owned.callback(twin.engine.close)
+                    self._pieces[place] = twin
+                    self._engines.append(twin.engine)
+            self._owned = owned.pop_all()
+
+    def prepare(self, shapes: Sequence[Shape]) -> None:
+        self._rest.prepare(shapes)
+
+    def infer(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
+        return calling(self._pieces, partial(self._rest.infer, inputs, out))
+
+    def enqueue(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
+        return calling(self._pieces, partial(self._rest.enqueue, inputs, out))
+
+    def synchronize(self) -> None:
+        self._rest.synchronize()
+
+    def clone(self, stream: object) -> PlanRunner:
+        return PiecewiseRunner(self._rest.clone(stream), self._pieces, stream)
+
+    def close(self) -> None:
+        self._owned.close()
+
+    def serialized_engines(self) -> list[Spool]:
+        return [each for engine in self._engines for each in engine.serialized_engines()]
