@@ -180,10 +180,8 @@ def row(name: str, case: Case, engine: Any) -> bool:
         segments = model.plan.segments
     logging.getLogger("fdhw.poros").info("%s", "\n".join(map(str, segments)))
     engines = sum(each.engine != "torch" for each in segments)
-    print(
-        f"| {name} | {engines} | {min(shares):.0%} of {total} | {max(errors):.0e} | {seconds:.0f} s |",
-        flush=True,
-    )
+    cells = name, engines, f"{min(shares):.0%} of {total}", f"{max(errors):.0e}", f"{seconds:.0f} s"
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
     return min(shares) >= LEAST_SHARE and max(errors) <= TOLERANCE
 
 

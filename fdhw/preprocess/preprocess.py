@@ -64,7 +64,9 @@ class Preprocess:
         if not isinstance(device, Device | None):
             raise InputError(f"device must be an open device, such as model.device, not {device!r}")
         self._device = device
-        self._device_painter = device and painter_for(device, self._recipe, self._painter)
+        self._device_painter = (
+            None if device is None else painter_for(device, self._recipe, self._painter)
+        )
 
     @property
     def size(self) -> tuple[int, int]:

@@ -38,8 +38,8 @@ def test_an_engine_is_built_inspected_run_and_timed(cli):
         assert network["stages"] == [{"image": [16, 1, 8, 8]}]
         assert cli.json("bench", "m.engine")["input_shapes"] == {"image": [4, 1, 8, 8]}
         assert cli.json("bench", "m.onnx")["input_shapes"] == {"image": [1, 1, 8, 8]}
-        for model in ("m.engine", "m.onnx"):
-            (output,) = cli.json("run", model, "digits.npy")["outputs"]
+        for path in ("m.engine", "m.onnx"):
+            (output,) = cli.json("run", path, "digits.npy")["outputs"]
             np.testing.assert_allclose(output["values"], digits_test_set()["probs"][:10], atol=1e-5)
         assert cli.json("compare", "m.engine", "m.onnx", "digits.npy")["matches"]
 

@@ -6,6 +6,7 @@ import logging
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import torch
 
@@ -162,29 +163,27 @@ def _on_torch(job: Job, side: TorchSide, reason: str) -> Compiled:
 def _faster(job: Job, side: TorchSide, found: EnginePlan) -> Compiled:
     """Time ONNX Runtime's plan against torch's on the prewarm data, and keep the winner."""
 
-    def run(runner: PlanRunner | None) -> None:
-        for arrays in side.prewarm.sets if runner else ():
+    def run(runner: PlanRunner) -> None:
+        for arrays in side.prewarm.sets:
             runner.prepare([array.shape for array in arrays])
             runner.infer(arrays, [None] * len(side.reference.structure.names))
 
     with ExitStack() as rivals:
         rivals.callback(found.runner.close)
         on_torch = _on_torch(job, side, "to be timed")
-        rivals.callback(on_torch.runner.close)
-        ours, torchs = race([partial(run, found.runner), partial(run, on_torch.runner)])
-        # A clone is in the module's initial state.
+        rival = cast(PlanRunner, on_torch.runner)
+        rivals.callback(rival.close)
+        ours, torchs = race([partial(run, found.runner), partial(run, rival)])
+        # The winner is cloned, since a clone is in the module's initial state.
         if ours < torchs:
-            reason = (
-                f"{found.plan.reason}; on the CPU, torch took {torchs / ours:.2f} times as long"
-            )
-            plan = replace(found.plan, reason=reason)
-            return _on_engines(
-                job, side, replace(found, runner=found.runner.clone(None), plan=plan)
-            )
+            verdict = f"on the CPU, torch took {torchs / ours:.2f} times as long"
+            plan = replace(found.plan, reason=f"{found.plan.reason}; {verdict}")
+            winner = replace(found, runner=found.runner.clone(None), plan=plan)
+            return _on_engines(job, side, winner)
         verdict = f"ONNX Runtime took {ours / torchs:.2f} times as long as torch"
         return replace(
             on_torch,
             job=replace(on_torch.job, cpu_verdict=verdict),
             plan=_torch_plan(job, f"on the CPU, {verdict}"),
-            runner=on_torch.runner.clone(None),
+            runner=rival.clone(None),
         )

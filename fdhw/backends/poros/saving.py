@@ -147,11 +147,9 @@ def _lowered_to_json(lowered: Lowered) -> dict[str, object]:
 def _lowered_from_json(saved: Mapping[str, Any] | None, graph: Graph) -> Lowered:
     if saved is None:  # version 1 had one TensorRT engine
         return Lowered("tensorrt", graph)
-    cuts = saved["cuts"] and Cuts(
-        *(frozenset(map(int, saved["cuts"][k])) for k in ("kept", "starts"))
-    )
-    starts, failures = (
-        list(map(int, saved["starts"])),
-        {int(n): str(why) for n, why in saved["failures"]},
-    )
+    cuts = saved["cuts"]
+    if cuts is not None:
+        cuts = Cuts(frozenset(map(int, cuts["kept"])), frozenset(map(int, cuts["starts"])))
+    starts = list(map(int, saved["starts"]))
+    failures = {int(position): str(why) for position, why in saved["failures"]}
     return Lowered(saved["engine"], graph, cuts, int(saved["threshold"]), starts, failures)

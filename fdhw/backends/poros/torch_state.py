@@ -45,7 +45,7 @@ def quietly() -> Iterator[list[warnings.WarningMessage]]:
 
 @contextmanager
 def silently() -> Iterator[None]:
-    """Like ``quietly``, for the exporters, which also log, and print the graphs that they fail on."""
+    """Like ``quietly``, for the exporters, which also log, and print the graphs that fail."""
     with quietly(), ExitStack() as undo:
         for name in ("torch", "onnxscript", "onnx_ir"):
             parent = logging.getLogger(name)

@@ -209,10 +209,8 @@ class TensorRTBackend(Backend):
         del self._family[-1:]
         stream = self._stream
         let_go = functools.partial(setattr, self, "_stream_hold", None)
-        steps = [stream.queue.drain, let_go, stream.close]
-        if executor is not None:
-            steps[1:1] = executor.engine.save_kernels, executor.close
-        self._stream.device.gpu.release(*steps)
+        owned = () if executor is None else (executor.engine.save_kernels, executor.close)
+        stream.device.gpu.release(stream.queue.drain, *owned, let_go, stream.close)
 
     def on_benchmark(self, inputs: Sequence[Array], timer: Timer) -> BenchmarkResult:
         """Bind the arrays in the first run, so that the others time the engine alone."""

@@ -147,7 +147,7 @@ def _named_axes(signature: EngineSignature, given: Profile) -> dict[str, tuple[i
     """Return the min, opt and max of each axis that ``given`` bounds, by itself or in an input."""
     inputs = dict.fromkeys(info.name for info in signature.inputs)
     known = dict.fromkeys(filter(None, itertools.chain(*signature.axis_names.values())))
-    named = {}
+    named: dict[str, tuple[int, ...]] = {}
     for name, bounds in sorted(given.items(), key=lambda item: item[0] not in inputs):
         if name in inputs:
             labels = () if name in signature.shape_tensors else signature.axis_names.get(name, ())

@@ -122,7 +122,7 @@ class OnnxParser(Part):
     def parse(self, model: bytes, path: str | None = None) -> bool:
         try:
             flavor, data = self._machine.real_builder, bytes(model)
-            real = self._network._real = flavor and RealNetwork(flavor, data, path)
+            real = self._network._real = None if flavor is None else RealNetwork(flavor, data, path)
             shape_tensors = None if real is None else real.shape_tensors
             self._network._graph = graphs.graph_of(graphs.load(data, path), shape_tensors)
         except graphs.Unsupported as error:

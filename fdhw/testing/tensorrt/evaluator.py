@@ -43,7 +43,8 @@ class Evaluator:
     def _reference(self) -> _Session:
         from onnx.reference import ReferenceEvaluator
 
-        return ReferenceEvaluator(self._data)  # type: ignore[return-value]
+        session: _Session = ReferenceEvaluator(self._data)
+        return session
 
     def _run(self, session: _Session, feeds: Mapping[str, HostArray]) -> list[HostArray]:
         with np.errstate(all="ignore"):

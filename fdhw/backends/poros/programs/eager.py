@@ -155,12 +155,13 @@ class _Plain(torch.nn.Module):  # type: ignore[misc]
         self.signature, self.structure = signature, structure
 
     def forward(self, *args: object, **kwargs: object) -> object:
+        positional: Sequence[object] = args
         if self.signature is not None and self.signature.classes:
-            args, kwargs = self.signature.with_classes(args, kwargs)
+            positional, kwargs = self.signature.with_classes(args, kwargs)
         call: Callable[..., object] = (
             self.inner if self.method == "forward" else getattr(self.inner, self.method)
         )
-        result = call(*args, **kwargs)
+        result = call(*positional, **kwargs)
         if self.structure is None:
             return result
         return dict(zip(self.structure.names, self.structure.flatten(result), strict=True))

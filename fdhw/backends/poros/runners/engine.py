@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import copy
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import torch
 
+from fdhw import cuda
 from fdhw.arrays import DeviceArray
 from fdhw.backends import tensorrt
 from fdhw.backends.arguments import Array
@@ -86,6 +89,10 @@ class EngineRunner(PlanRunner):
 
     def infer(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
         return self._call(self.model.infer, inputs, out)
+
+    @abstractmethod
+    def clone(self, stream: object) -> EngineRunner:
+        """Return a runner that shares the engine."""
 
     def close(self) -> None:
         self.model.close()
@@ -183,7 +190,8 @@ def _open_tensorrt(
     lowering: Lowering, saved: Spool | None, device: Device, stream: object
 ) -> tensorrt.TensorRTBackend:
     source, options = lowering.lower() if saved is None else (bytes(saved.source.content()), {})
-    return tensorrt.TensorRTBackend(source, device=device, stream=stream, **options)
+    gpu = cast(cuda.Device, device)
+    return tensorrt.TensorRTBackend(source, device=gpu, stream=stream, **options)
 
 
 def _narrowed(array: Array) -> Array:

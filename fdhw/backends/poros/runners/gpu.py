@@ -103,12 +103,12 @@ class GpuRunner(PlanRunner):
         with stream.device.current():
             try:
                 shapes = tuple([array.shape for array in inputs])
-                if (replay := self.graphs.get(shapes)) is not None:
+                if (replay := self.graphs.get(shapes)) is None:
+                    outputs, viewed = self._launch(shapes, inputs, waits)
+                else:
                     self._fill(replay.inputs, inputs, waits)
                     self._gpu.replay(replay.graph)
                     outputs, viewed = replay.outputs, []
-                else:
-                    outputs, viewed = self._launch(shapes, inputs, waits)
                 for tensor, target in zip(outputs, out, strict=True):
                     self._deliver(tensor, target, waits, results)
                 if waits:

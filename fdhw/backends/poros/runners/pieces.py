@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -68,7 +69,7 @@ class EnginePiece:
             arrays = engine.enqueue([each.contiguous() for each in tensors], engine.no_targets)
             return list(map(torch.from_dlpack, arrays))
         results = engine.infer(list(map(view_in_numpy, tensors)), engine.no_targets)
-        return [to_torch(result) for result in results]
+        return [to_torch(np.asarray(result)) for result in results]
 
 
 class PiecewiseRunner(PlanRunner):
