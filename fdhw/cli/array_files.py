@@ -130,11 +130,16 @@ def is_npz(path: str) -> bool:
         return path.lower().endswith(".npz")
 
 
+def prewarm_paths(files: str) -> list[str]:
+    """Return the files that one ``--prewarm`` names."""
+    return [files] if os.path.exists(files) else files.split(",")
+
+
 def read_prewarm_set(
     files: str, inputs: Collection[str]
 ) -> dict[str, HostArray] | tuple[HostArray, ...]:
     """Read one ``--prewarm``: a ``.npz``, or ``.npy`` files with commas between them."""
-    opened = [ArrayFile(path) for path in ([files] if os.path.exists(files) else files.split(","))]
+    opened = [ArrayFile(path) for path in prewarm_paths(files)]
     if [file.kind for file in opened] == ["npz"]:
         names_an_input = any(name in inputs for name in opened[0].names())
         return opened[0].arrays(inputs if names_an_input else None)

@@ -6,42 +6,82 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import click
 
 from fdhw import InputError, ModelError, Source
+from fdhw.backends.poros import PorosBackend
 from fdhw.cli import flags
-from fdhw.cli.array_files import check_destination
+from fdhw.cli.array_files import check_destination, prewarm_paths
 from fdhw.cli.command import Command, Report, note
-from fdhw.cli.text import plain, shape_text, size_text, time_text
+from fdhw.cli.models import open_model
+from fdhw.cli.text import counted, plain, shape_text, size_text, table, time_text
 from fdhw.files import atomic_write
-from fdhw.formats import onnx
+from fdhw.formats import onnx, poros
 
 
-@flags.with_flags("shapes", "fp16", "keep_fp32", "tf32", "workspace", "plugins")
+_BOTH = "fp16", "tf32", "workspace"
+_TENSORRT = "shapes", "keep_fp32", "plugins"
+_POROS = "prewarm", "device", "engine", "network", "grad", "long_to_int", "unconst_ops_threshold"
+
+
+@flags.with_flags(*_TENSORRT, *_POROS, *_BOTH)
 @click.command(cls=Command)
-@click.argument("model", metavar="MODEL.onnx")
-@click.option("-o", "--output", metavar="MODEL.engine", help="Default: beside the model.")
+@click.argument("model", metavar="MODEL")
+@click.option("-o", "--output", metavar="FILE", help="Default: beside the model.")
 def build(model: str, output: str | None, **options: Any) -> Report:
-    """Build a TensorRT engine from an ONNX model. With TensorRT-RTX, this needs no GPU."""
+    """Build an ONNX model into a TensorRT engine, or a torch model into a .poros file.
+
+    With TensorRT-RTX, an engine needs no GPU.
+    """
+    is_torch = PorosBackend.recognizes(Source(model))
+    given = flags.given(options)
+    for keyword in given.keys() & (_TENSORRT if is_torch else _POROS):
+        kind = "an ONNX" if is_torch else "a torch"
+        raise InputError(f"{flags.spelling(keyword, given[keyword])} is for {kind} model")
+    if output is None:
+        output = str(Path(model).parent / Path(model).stem) + (".poros" if is_torch else ".engine")
+    return (_compile if is_torch else _build_engine)(model, output, given)
+
+
+def _compile(model: str, output: str, options: Mapping[str, Any]) -> Report:
+    sets = options.get("prewarm", ())
+    check_destination(output, [model, *(path for files in sets for path in prewarm_paths(files))])
+    if not sets and not poros.recognizes(Source(model)):
+        raise InputError("a torch model is compiled for example inputs: give them with --prewarm")
+    start = time.perf_counter()
+    with cast(PorosBackend, open_model(model, options)) as compiled:
+        compiled.save(output)
+        plan, device = compiled.plan, str(compiled.device)
+    report = _written(output, time.perf_counter() - start, plan=plan)
+    rows = [(each.engine, counted(each.operators, "operator"), each.reason) for each in plan.segments]
+    lines = [*report.lines, f"Plan: {plan.engine} on {device}: {plan.reason}", *table(rows, 2)]
+    return replace(report, lines=lines)
+
+
+def _build_engine(model: str, output: str, options: Mapping[str, Any]) -> Report:
     from fdhw.backends import tensorrt
 
-    if output is None:
-        output = str(Path(model).parent / f"{Path(model).stem}.engine")
     check_destination(output, [model])
-    options["shapes"] = _with_default_batches(model, options["shapes"] or {}) or None
+    options = {**options, "shapes": _with_default_batches(model, options.get("shapes", {})) or None}
     builder = tensorrt.installation()
     start = time.perf_counter()
     with _progress(f"Building with {builder.name} {builder.version}") as progress:
-        engine = tensorrt.build_engine(model, progress=progress, **flags.given(options))
+        engine = tensorrt.build_engine(model, progress=progress, **options)
     seconds = time.perf_counter() - start
     with atomic_write(output) as file:
         file.write(engine)
+    return _written(output, seconds, tensorrt=builder)
+
+
+def _written(path: str, seconds: float, **details: object) -> Report:
+    nbytes = Path(path).stat().st_size
     return Report(
-        {"path": output, "nbytes": len(engine), "seconds": seconds, "tensorrt": builder},
-        [f"Wrote {output} ({size_text(len(engine))}) in {time_text(seconds)}"],
+        {"path": path, "nbytes": nbytes, "seconds": seconds, **details},
+        [f"Wrote {path} ({size_text(nbytes)}) in {time_text(seconds)}"],
     )
 
 
@@ -49,7 +89,7 @@ def _with_default_batches(model: str, shapes: Mapping[str, Any]) -> dict[str, An
     """Return ``shapes``, and a batch of 1 for each other input whose batch size alone varies."""
     source = Source(model)
     if not source.head() or not onnx.recognizes(source.content()):
-        raise ModelError(f"{model} is damaged, or is not an ONNX model")
+        raise ModelError(f"{model} is damaged, or is not an ONNX model or a torch model")
     shapes = dict(shapes)
     file = onnx.read(source.content(), model)
     bounded = {*shapes, *(label for name in shapes for label in file.axis_names.get(name, ()))}

@@ -59,9 +59,7 @@ class OnnxRuntimeBackend(Backend):
 
     @classmethod
     def describe(cls, source: Source) -> ModelInfo:
-        model = onnx.read(source.content(), str(source))
-        network = NetworkInfo(model.inputs, model.outputs)
-        return ModelInfo("onnx", {model.name or "main": network}, metadata=model.properties)
+        return onnx.read(source.content(), str(source)).describe()
 
     def on_infer(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
         feed = dict(zip(self._input_names, inputs, strict=True))
