@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(wildcard drivers/*.* drivers/*/*.* stubs/*.* stubs/*/*.*)
-BENCHMARKS := import_time conversions sophgo_overhead paddle_mobile_overhead poros_latency isolation pool soak
+BENCHMARKS := import_time conversions sophgo_overhead paddle_mobile_overhead poros_latency poros_memory isolation pool soak
 
 .PHONY: demo test lint bench gpu simulator clean
 

@@ -24,12 +24,13 @@ _answers: dict[str, object] = {}
 
 
 def race(
-    contenders: Mapping[str, Callable[[], object]], *, calls: int, rounds: int = 31
+    contenders: Mapping[str, Callable[[], object]], *, calls: int, rounds: int = 31, rest: float = 0
 ) -> dict[str, float]:
     """Return each contender's median seconds per call.
 
     They take turns, in rotating order, so that drift in the machine's speed reaches all alike.
-    The first round is a warm-up.
+    The first round is a warm-up. A ``rest`` before each turn, in seconds, lets the last contender's
+    threads stop spinning.
     """
     if REHEARSAL:
         calls = rounds = 1
@@ -39,6 +40,8 @@ def race(
         first = turn % len(names)
         for name in names[first:] + names[:first]:
             step = contenders[name]
+            if rest:
+                time.sleep(rest)
             start = time.perf_counter()
             for _ in range(calls):
                 step()

@@ -1,9 +1,10 @@
-"""Numpy-to-numpy latency of the Poros backend on a CPU, beside ``torch.jit.load``."""
+"""Numpy-to-numpy latency of the Poros backend on a CPU, beside the ways to run a model without it."""
 
 from __future__ import annotations
 
 import io
 import sys
+import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -54,8 +55,8 @@ def check(contenders: dict[str, Step], tolerance: float) -> None:
             raise SystemExit(f"{name} gives other results")
 
 
-def on_cpu(title: str, module: nn.Module, x: np.ndarray, calls: int) -> bool:
-    """Race against ``torch.jit.load`` on a scripted and on a traced file."""
+def torch_plan(title: str, module: nn.Module, x: np.ndarray, calls: int) -> bool:
+    """Race the torch plan against ``torch.jit.load``, on a scripted and on a traced file."""
     met = True
     files = {
         "scripted": torch.jit.script(module),
@@ -64,32 +65,72 @@ def on_cpu(title: str, module: nn.Module, x: np.ndarray, calls: int) -> bool:
     for kind, script in files.items():
         data = script.save_to_buffer()
         direct = torch.jit.load(io.BytesIO(data))
-        with fdhw.load(data, prewarm=[(x,)], device="cpu") as model, torch.inference_mode():
+        model = fdhw.load(data, prewarm=[(x,)], device="cpu", engine="torch")
+        with model, torch.inference_mode():
             contenders = {
                 "torch.jit.load": called_directly(direct, x),
                 "fdhw": through_fdhw(model, x),
             }
             check(contenders, 1e-4)
             seconds = harness.race(contenders, calls=calls)
-        harness.show(f"CPU, {title}, {kind}, batch 1", seconds)
+        harness.show(f"The torch plan, {title}, {kind}", seconds)
         ratio = seconds["fdhw"] / seconds["torch.jit.load"]
         met &= harness.judge("fdhw / torch.jit.load", ratio, at_most=1)
     return met
 
 
+def in_onnxruntime(module: nn.Module, x: np.ndarray) -> Step:
+    """Export a module, and call a session with its default options and torch's thread count."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    with tempfile.TemporaryDirectory() as folder:
+        path = f"{folder}/model.onnx"
+        torch.onnx.export(module, (torch.from_numpy(x),), path, input_names=["x"], verbose=False)
+        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    return lambda: session.run(None, {"x": x})[0]
+
+
+def best_plan(title: str, module: nn.Module, x: np.ndarray, calls: int) -> bool:
+    """Race whichever plan Poros chooses for a live module."""
+    data = torch.jit.script(module).save_to_buffer()
+    contenders = {
+        "TorchScript": called_directly(torch.jit.load(io.BytesIO(data)), x),
+        "ONNX Runtime": in_onnxruntime(module, x),
+        "torch.compile": called_directly(torch.compile(module), x),
+    }
+    with fdhw.load(module, prewarm=[(x,)], device="cpu") as model, torch.inference_mode():
+        contenders["fdhw"] = through_fdhw(model, x)
+        check(contenders, 1e-4)
+        seconds = harness.race(contenders, calls=calls, rest=0.1)
+        harness.show(f"{title}, on the plan {model.plan.engine!r}", seconds)
+    met = [
+        harness.judge(f"fdhw / {peer}", seconds["fdhw"] / seconds[peer], at_most=most)
+        for peer, most in (("ONNX Runtime", 1.05), ("TorchScript", 1))
+    ]
+    return all(met)
+
+
 def main() -> int:
     """Run every race, and return 1 if a target is missed."""
-    import torchvision
+    from torchvision import models
 
-    warnings.filterwarnings("ignore", message=".*torch.jit.*deprecated")
+    warnings.simplefilter("ignore")
     torch.manual_seed(0)
     print(f"{harness.machine()}, torch {torch.__version__} on {torch.get_num_threads()} threads")
     with np.load(DIGITS / "test_set.npz") as arrays:
         digit = arrays["image"][:1]
-    image = np.random.default_rng(0).random((1, 3, 224, 224), np.float32)
+    random = np.random.default_rng(0)
+    image = random.random((1, 3, 224, 224), np.float32)
+    tokens = random.random((1, 128, 384), np.float32)
+    layer = nn.TransformerEncoderLayer(384, 12, 1536, batch_first=True)
     met = [
-        on_cpu("digits", digits_module(), digit, calls=200),
-        on_cpu("ResNet-18", torchvision.models.resnet18().eval(), image, calls=1),
+        torch_plan("digits", digits_module(), digit, calls=200),
+        torch_plan("ResNet-18", models.resnet18().eval(), image, calls=1),
+        best_plan("ResNet-18", models.resnet18().eval(), image, calls=8),
+        best_plan("MobileNet v2", models.mobilenet_v2().eval(), image, calls=24),
+        best_plan("Transformer encoder", nn.TransformerEncoder(layer, 6).eval(), tokens, calls=8),
     ]
     return 0 if all(met) else 1
 

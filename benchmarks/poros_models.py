@@ -1,24 +1,22 @@
 """Lower nine public models, and report how much of each runs on engines.
 
 Six come from the Hugging Face hub as live modules, and three from torchvision as TorchScript.
-With --rtx, TensorRT-RTX's real builder must accept each engine, which then runs on the stub.
+DETR and ResNet-18 need ``pip install timm``. With --rtx, TensorRT-RTX's real builder must accept
+each engine, which then runs on the stub.
 """
 
 from __future__ import annotations
 
 import argparse
 import logging
-import multiprocessing
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -27,7 +25,6 @@ from torch.utils import _pytree as pytree
 
 import fdhw
 from fdhw import testing
-from fdhw.backends import tensorrt
 
 LEAST_SHARE = 0.8
 TOLERANCE = 1e-3  # of an output's largest value
@@ -61,7 +58,7 @@ def from_torchvision(name: str, **options: object) -> nn.Module:
     model = torchvision.models.get_model(name, weights=None, weights_backbone=None, **options)
     for part in model.modules():
         if isinstance(part, nn.BatchNorm2d):
-            part.momentum = 1
+            part.momentum = 1.0
     with torch.no_grad():
         model.backbone(torch.randn(4, 3, 160, 160))
     return torch.jit.script(model.eval())
@@ -92,7 +89,7 @@ _TOKENS = tokens, [(1, 8), (4, 32)], [(3, 17), (1, 40)]
 _LISTS = picture_list, [(240, 320), (320, 256)], [(250, 300), (300, 300)]
 CASES = {
     "ResNet-18": Case(
-        partial(from_hub, "microsoft/resnet-18", "AutoModelForImageClassification"), *_PICTURES
+        partial(from_hub, "timm/resnet18.a1_in1k", "AutoModelForImageClassification"), *_PICTURES
     ),
     "DistilBERT": Case(partial(from_hub, "distilbert/distilbert-base-uncased"), *_TOKENS),
     "DINOv2": Case(partial(from_hub, "facebook/dinov2-small"), *_PICTURES),
@@ -128,7 +125,7 @@ def products_in_torch(run: Callable[[], object]) -> int:
 def worst_error(right: object, given: dict[str, np.ndarray]) -> float:
     """Return the largest error as a share of its output's range."""
     if isinstance(right, dict):  # a language model's cache is left out
-        right = [value for key, value in right.items() if key != "past_key_values"]
+        right = [value for value in right.values() if isinstance(value, Tensor)]
     errors = []
     for tensor, (name, array) in zip(pytree.tree_leaves(right), given.items(), strict=True):
         expected = tensor.numpy()
@@ -139,26 +136,6 @@ def worst_error(right: object, given: dict[str, np.ndarray]) -> float:
         if array.size:
             errors.append(np.abs(array - expected).max() / np.abs(expected).max())
     return float(np.max(errors))
-
-
-@contextmanager
-def real_builder() -> Iterator[None]:
-    """Run engines on the stub, but only those that the installed TensorRT can build."""
-
-    class Gated(tensorrt.TensorRTBackend):
-        def __init__(
-            self, source: bytes, *, device: object, stream: object, **options: Any
-        ) -> None:
-            builder.submit(tensorrt.build_engine, source, **options).result()
-            super().__init__(source, device=device, stream=stream, cache=False, **options)
-
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as builder:
-        print("Building with", builder.submit(tensorrt.installation).result())
-        with (
-            testing.stub_tensorrt(log=False),
-            mock.patch.object(tensorrt, "TensorRTBackend", Gated),
-        ):
-            yield
 
 
 def row(name: str, case: Case, engine: Any) -> bool:
@@ -196,7 +173,7 @@ def main() -> int:
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("fdhw.poros").setLevel("INFO" if given.verbose else "WARNING")
     engine = "tensorrt" if given.rtx else "onnxruntime"
-    with real_builder() if given.rtx else nullcontext():
+    with testing.stub_tensorrt(log=False, real_builder=True) if given.rtx else nullcontext():
         print("| Model | Engines | Products in engines | Error at new shapes | Compiling |")
         print("|---|---|---|---|---|")
         met = [row(name, CASES[name], engine) for name in given.names or CASES]

@@ -22,7 +22,6 @@ from fdhw.cli.text import counted, plain, shape_text, size_text, table, time_tex
 from fdhw.files import atomic_write
 from fdhw.formats import onnx, poros
 
-
 _BOTH = "fp16", "tf32", "workspace"
 _TENSORRT = "shapes", "keep_fp32", "plugins"
 _POROS = "prewarm", "device", "engine", "network", "grad", "long_to_int", "unconst_ops_threshold"
@@ -57,7 +56,9 @@ def _compile(model: str, output: str, options: Mapping[str, Any]) -> Report:
         compiled.save(output)
         plan, device = compiled.plan, str(compiled.device)
     report = _written(output, time.perf_counter() - start, plan=plan)
-    rows = [(each.engine, counted(each.operators, "operator"), each.reason) for each in plan.segments]
+    rows = [
+        (each.engine, counted(each.operators, "operator"), each.reason) for each in plan.segments
+    ]
     lines = [*report.lines, f"Plan: {plan.engine} on {device}: {plan.reason}", *table(rows, 2)]
     return replace(report, lines=lines)
 

@@ -50,7 +50,8 @@ class Runtime(Resource):
         link.card.weights_hold = weakref.ref(self._weights_hold)
         super().__init__(device)
         try:
-            self._load(data, label)
+            with self.held():  # another thread may close the device
+                self._load(data, label)
         except BaseException:
             self.close()
             raise
@@ -149,9 +150,8 @@ class Runtime(Resource):
                     f"{label} needs 4 GiB or more in one piece, so with this SDK it must be the "
                     f"first model that is loaded on {self.device}"
                 )
-            self._blocks.append(
-                self.link.allocator.allocate(max(nbytes, 1))
-            )  # -1 is used as an address
+            # Even an empty part needs memory, or the library uses -1 as its address.
+            self._blocks.append(self.link.allocator.allocate(max(nbytes, 1)))
             part.address = self._blocks[-1].address
         return needs
 

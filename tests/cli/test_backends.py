@@ -97,6 +97,24 @@ def test_poros(cli):
     assert "--prewarm takes" in cli.error("run", "m.pt", "--prewarm", "set.npz,a.npy")
 
 
+def test_build_compiles_a_torch_model_and_shows_its_plan(cli):
+    from tests.poros.test_pieces import ROWS, Sandwich, expected, scripted
+
+    Path("m.pt").write_bytes(scripted(Sandwich()))
+    np.save("x.npy", ROWS)
+    assert "--prewarm" in cli.error("build", "m.pt")
+    assert "--shape is for an ONNX model" in cli.error("build", "m.pt", "--shape", "x=1")
+    assert "--prewarm is for a torch model" in cli.error("build", ONNX, "--prewarm", "x.npy")
+    command = "build", "m.pt", "--prewarm", "x.npy", "--engine", "onnxruntime"
+    assert "would replace" in cli.error(*command, "-o", "x.npy")
+    wrote, plan, *segments = cli(*command).stdout.splitlines()
+    assert wrote.startswith("Wrote m.poros") and plan.startswith("Plan: onnxruntime on cpu")
+    assert [line.split()[0] for line in segments] == ["onnxruntime", "torch", "onnxruntime"]
+    assert cli.json(*command)["plan"]["segments"][1]["operators"] == 1
+    (output,) = cli.json("run", "m.poros", "x.npy")["outputs"]
+    np.testing.assert_allclose(output["values"], expected(Sandwich(), ROWS), atol=1e-5)
+
+
 def test_compare_passes_a_good_fp16_result_unless_it_is_given_tolerances(cli, stub_tensorrt):
     command = ("compare", ONNX, ONNX, "digits.npy", "--fp16")
     assert "Match: 1 of 1 output within the tolerances for fp16" in cli(*command).stdout

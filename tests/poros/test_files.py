@@ -123,7 +123,7 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"version": 2}, "version 2, but this fdhw reads version 1"),
+        ({"version": 3}, "version 3, but this fdhw reads up to version 2"),
         ({"settings": {}}, "damaged"),
         ({"prewarm": [[[5, 1, 8, 8]]]}, "damaged"),
         ({"inputs": [{"name": "image", "shape": [], "dtype": "object"}]}, "damaged"),

@@ -180,11 +180,11 @@ def test_tf32_is_set_only_while_the_model_runs():
 
     class Looks(nn.Module):
         def forward(self, x):
-            seen.add(torch.backends.cuda.matmul.fp32_precision)
+            seen.add(torch.backends.cuda.matmul.fp32_precision == "tf32")
             return (lambda: x + x.sum().item())()
 
     before = torch.backends.cuda.matmul.fp32_precision
-    for options, during in (({}, "ieee"), ({"tf32": True}, "tf32")):
+    for options, during in (({}, False), ({"tf32": True}, True)):
         with load(Looks(), prewarm=[(X,)], **options) as model:
             seen.clear()
             model.infer(X)

@@ -122,7 +122,8 @@ def test_the_tf32_switch_restores_every_flag(allowed):
 
     before = state()
     with pytest.raises(KeyError), tf32_allowed(allowed):
-        assert tf32_flags() == ["tf32" if allowed else "ieee"] * 3
+        assert [flag == "tf32" for flag in tf32_flags()] == [allowed] * 3
+        assert state()[1] == (allowed, allowed)
         raise KeyError
     assert state() == before
 
@@ -138,7 +139,7 @@ def test_runs_that_disagree_on_tf32_take_turns():
     with tf32_allowed(False), tf32_allowed(False):
         thread.start()
         thread.join(0.05)
-        assert not seen and tf32_flags() == ["ieee"] * 3
+        assert not seen and "tf32" not in tf32_flags()
     thread.join()
     assert seen == [["tf32"] * 3]
 

@@ -218,7 +218,8 @@ def test_a_dict_argument_may_come_in_any_order():
 
 
 def test_a_clone_shares_the_weights_that_freezing_leaves_as_attributes():
-    with load(nn.MultiheadAttention(3, 1), prewarm=[(X, X, X)]) as model, model.clone() as twin:
+    module = nn.MultiheadAttention(3, 1)
+    with load(module, prewarm=[(X, X, X)], engine="torch") as model, model.clone() as twin:
         ours, theirs = (each._runner.forward.call.owner.in_proj_weight for each in (model, twin))
         assert ours.data_ptr() == theirs.data_ptr()
 

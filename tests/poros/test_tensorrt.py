@@ -55,9 +55,9 @@ def test_a_gpu_that_torch_cannot_use_is_left_only_if_nobody_chose_it(gpu):
         compiled(nn.ReLU(), (X,), engine="torch", device=1)
 
 
-class Spectrum(nn.Module):
+class Bessel(nn.Module):
     def forward(self, x):
-        return torch.fft.fft(x).abs()
+        return torch.special.scaled_modified_bessel_k1(x).abs()
 
 
 class Picky(nn.Module):
@@ -69,23 +69,25 @@ class Picky(nn.Module):
 
 @pytest.mark.parametrize(
     ("module", "words"),
-    [
-        (Spectrum, "aten::fft_fft"),
-        (Picky, "raises an exception"),
-        (models.Counter, "keeps state"),
-        (models.Untraceable, "TorchScript cannot compile"),
-    ],
+    [(Bessel, "bessel_k1"), (Picky, "raises an exception"), (models.Counter, "keeps state")],
 )
-def test_what_cannot_be_lowered_runs_on_torch(gpu, module, words):
-    with compiled(module(), (X,)) as model:
-        assert model.plan.engine == "torch" and words in model.plan.reason
+def test_what_cannot_be_lowered_stays_in_torch(gpu, module, words):
+    with compiled(models.scripted(module()), (X,)) as model:
+        assert words in model.plan.reason
+        assert {each.engine for each in model.plan.segments} == {"torch", "tensorrt"}
         np.testing.assert_allclose(only(model.infer(X)), module()(torch.tensor(X)))
-    with pytest.raises(ModelError, match=words):
-        compiled(module(), (X,), engine="tensorrt")
+
+
+def test_a_module_with_no_graph_runs_on_torch(gpu):
+    with compiled(models.Untraceable(), (X,)) as model:
+        assert model.plan.engine == "torch" and "TorchScript cannot compile" in model.plan.reason
+        np.testing.assert_array_equal(only(model.infer(-X)), -X - 10)
+    with pytest.raises(ModelError, match="TorchScript cannot compile"):
+        compiled(models.Untraceable(), (X,), engine="tensorrt")
 
 
 def test_an_engine_that_is_wrong_on_any_set_is_not_used(gpu):
-    gpu.compute = lambda inputs: {"output": inputs["input"] + np.float32(len(inputs["input"]) - 1)}
+    gpu.compute = lambda inputs: [only(inputs) + np.float32(len(only(inputs)) - 1)]
     with compiled(nn.ReLU(), (X[:1],), (X,)) as model:
         assert model.plan.engine == "torch"
         assert "'output' is off by 1 on prewarm set 1" in model.plan.reason
@@ -133,7 +135,7 @@ def test_build_options_reach_the_builder(gpu, monkeypatch):
 def test_long_to_int_sends_int32_and_never_wraps(gpu):
     ids, big = np.array([1, 2]), np.array([2**31 - 1, -5])
     with compiled(models.Lookup(), (ids, ids), long_to_int=True) as model:
-        assert [info.dtype for info in model._runner._model.inputs] == [np.int32] * 2
+        assert [info.dtype for info in model._runner.fast.model.inputs] == [np.int32] * 2
         for given in (big, model.device.upload(big)):
             assert model.infer([ids, given])["output_1"].tolist() == (big * 4).tolist()
         for given in (big + 1, model.device.upload(big + 1)):
@@ -156,12 +158,16 @@ def test_a_saved_engine_is_reused_and_can_still_grow(gpu, tmp_path, monkeypatch)
         assert "lowered" in model.plan.reason
 
 
+def truncate_engine(data):
+    return data if data == X.tobytes() else data[:-9]  # the prewarm data has the same name
+
+
 def test_a_saved_engine_that_does_not_fit_is_rebuilt(tmp_path):
     path = tmp_path / "m.poros"
     with testing.stub_tensorrt(flavor="10"), compiled(nn.ReLU(), (X,), engine="tensorrt") as model:
         model.save(path)
-    assert poros.read(fdhw.Source(path)).engine
-    for source in (path, rezipped(path.read_bytes(), engine=lambda data: data[:-9])):
+    assert poros.read(fdhw.Source(path)).engines
+    for source in (path, rezipped(path.read_bytes(), **{"0": truncate_engine})):
         with testing.stub_tensorrt(flavor="11"), fdhw.load(source) as model:
             assert model.plan.engine == "tensorrt" and "rebuilt" in model.plan.reason
             np.testing.assert_array_equal(only(model.infer(-X)), X * 0)

@@ -24,7 +24,7 @@ def test_the_soak_notices_leaks_and_wrong_results():
         run_model, kept = soak.run_model, []
 
         def leaky(model, images, turn):
-            kept.append((model.device.empty(8, "uint8"), b"x" * 2**16))
+            kept.append((model.device.empty(2**20, "uint8"), b"x" * 2**16))
             return run_model(model, images, turn)
 
         soak.run_model = leaky

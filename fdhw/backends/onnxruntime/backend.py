@@ -13,7 +13,7 @@ from fdhw.backends.onnxruntime.options import OnnxRuntimeOptions
 from fdhw.cpu import CpuDevice
 from fdhw.errors import DriverError, InputError, ModelError, OutOfMemoryError, UnavailableError
 from fdhw.formats import onnx, zips
-from fdhw.info import ModelInfo, NetworkInfo, TensorInfo
+from fdhw.info import ModelInfo, TensorInfo
 from fdhw.interrupts import pass_on
 from fdhw.options import takes
 from fdhw.sources import Source

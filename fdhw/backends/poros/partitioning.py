@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -105,7 +106,7 @@ class Partitioner:
         """Cut the graph, and again around whatever fails, until its pieces build."""
         cuts = Cuts()
         while True:
-            partition = self._build(cuts, threshold)
+            partition = self._build_pieces(cuts, threshold)
             before = cuts
             for piece in partition.pieces:
                 if isinstance(problem := self._built[piece.positions], str):
@@ -117,14 +118,14 @@ class Partitioner:
         """Cut the graph as it was cut before, and open and check the saved engines."""
         self._failures.update(lowered.failures)
         cuts, saved = lowered.cuts or Cuts(), dict(zip(lowered.starts, lowered.saved, strict=True))
-        partition = self._build(cuts, lowered.threshold, saved)
+        partition = self._build_pieces(cuts, lowered.threshold, saved)
         built = {positions.start: each for positions, each in self._built.items()}
         for start in saved:
             if isinstance(problem := built.get(start, "the graph has other pieces"), str):
                 raise NotPossibleError(problem)
         return self._result(partition, cuts, lowered.threshold)
 
-    def _build(
+    def _build_pieces(
         self, cuts: Cuts, threshold: int, saved: Mapping[int, Spool] | None = None
     ) -> Partition:
         """Try each piece that is new, on what the prewarm data brings to it."""
@@ -202,7 +203,7 @@ class Partitioner:
         with ExitStack() as owner:
             trial = Partitioner(self._graph, self._prewarm, self._target, self._options, owner)
             with suppress(NotPossibleError):
-                trial._build(replace(cuts | Cuts(starts=edges), only=positions), 0)
+                trial._build_pieces(replace(cuts | Cuts(starts=edges), only=positions), 0)
         problems = (each for each in trial._built.values() if isinstance(each, str))
         return next((each for each in problems if each not in trial._failures.values()), None)
 
@@ -233,13 +234,13 @@ class Partitioner:
         engine, end, names = self._target.engine, 0, partition.names
         for positions in (*on_engines, range(len(names), len(names))):
             if gap := range(end, positions.start):
-                failures = [self._failures[n] for n in gap if n in self._failures]
+                failures = dict.fromkeys(self._failures[n] for n in gap if n in self._failures)
                 unfit = list(dict.fromkeys(names[n] for n in gap if n in partition.obstacles))
                 reason = f"it is too small: unconst_ops_threshold is {threshold}"
                 if unfit:
                     more = f" and {len(unfit) - 4} more" * (len(unfit) > 4)
                     reason = f"{ENGINE_TITLES[engine]} is not given {', '.join(unfit[:4])}{more}"
-                yield Segment("torch", len(gap), next(iter(failures), reason))
+                yield Segment("torch", len(gap), "; ".join(islice(failures, 3)) or reason)
             if positions:
                 yield Segment(engine, len(positions), "it matches torch on the prewarm data")
             end = positions.stop

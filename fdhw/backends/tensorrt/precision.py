@@ -72,7 +72,7 @@ class GraphPrecision:
         constants: Mapping[str, HostArray],
         kinds: MutableMapping[str, Kind],
     ) -> None:
-        self._dtypes, self._constants, self.kinds = dtypes, constants, kinds
+        self._dtypes, self._weights, self.kinds = dtypes, constants, kinds
         self._guarded = {
             name for node in graph.node if node.op_type in _MAGNIFIES_ZERO for name in node.input
         }
@@ -115,7 +115,7 @@ class GraphPrecision:
             source = self._dtypes.get(node.input[0])
             return source is not None and source.itemsize > 1 and source.kind in "iu"
         if operator == "DequantizeLinear":  # TensorRT fuses it with its reader, but not past a cast
-            return node.input[0] not in self._constants
+            return node.input[0] not in self._weights
         if operator == "Reciprocal":
             return Kind.WIDE not in inputs[0]
         if operator in _WIDENS or (operator == "Mul" and node.input[0] == node.input[1]):
@@ -159,9 +159,9 @@ class GraphPrecision:
     def _has_odd_statistics(self, node: Proto) -> bool:
         """Tell whether a batch normalisation expects an input that float16 cannot hold."""
         statistics: Collection[str] = node.input[3:5]
-        if not all(name in self._constants for name in statistics):
+        if not all(name in self._weights for name in statistics):
             return False
-        mean, variance = (self._constants[name] for name in statistics)
+        mean, variance = (self._weights[name] for name in statistics)
         epsilon = next((each.f for each in node.attribute if each.name == "epsilon"), 1e-5)
         most = max(np.abs(mean).max(initial=0), variance.max(initial=0))
         return bool(most > _LARGEST or variance.min(initial=1) + epsilon < _LEAST_VARIANCE)

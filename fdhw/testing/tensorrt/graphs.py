@@ -45,7 +45,7 @@ def load(data: bytes, path: str | None) -> bytes:
             read_weights(model, Path(path))
     functions = {(function.domain, function.name) for function in model.functions}
     for node in (node for graph in graphs_in(model.graph) for node in graph.node):
-        known = onnx.defs.has(node.op_type, "" if node.domain == "ai.onnx" else node.domain)
+        known = node.domain in ("", "ai.onnx") and onnx.defs.has(node.op_type)
         if not known and (node.domain, node.op_type) not in functions:
             raise Unsupported("Plugin not found", node.op_type, node.name)
     with _refusing("Failed to infer types"):
