@@ -1,4 +1,4 @@
-"""Numpy-to-numpy latency of the Poros backend on a CPU, beside the ways to run a model without it."""
+"""Numpy-to-numpy latency of the Poros backend on a CPU, beside torch and ONNX Runtime."""
 
 from __future__ import annotations
 

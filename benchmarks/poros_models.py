@@ -42,6 +42,7 @@ class Case:
     arguments: Callable[..., tuple[object, ...]]
     prewarmed: Sequence[tuple[int, ...]]
     unseen: Sequence[tuple[int, ...]]
+    threshold: int | None = None
 
 
 def from_hub(name: str, kind: str = "AutoModel", part: str = "") -> nn.Module:
@@ -86,7 +87,8 @@ def spectra(batch: int) -> tuple[Tensor]:
 
 _PICTURES = pictures, [(1, 224, 224), (2, 252, 280)], [(3, 238, 266), (1, 196, 308)]
 _TOKENS = tokens, [(1, 8), (4, 32)], [(3, 17), (1, 40)]
-_LISTS = picture_list, [(240, 320), (320, 256)], [(250, 300), (300, 300)]
+# A detector's heads run in a loop, as pieces that the default threshold leaves in torch.
+_LISTS = picture_list, [(240, 320), (320, 256)], [(250, 300), (300, 300)], 2
 CASES = {
     "ResNet-18": Case(
         partial(from_hub, "timm/resnet18.a1_in1k", "AutoModelForImageClassification"), *_PICTURES
@@ -104,7 +106,8 @@ CASES = {
     ),
     "SSDLite": Case(partial(from_torchvision, "ssdlite320_mobilenet_v3_large"), *_LISTS),
     "Faster R-CNN": Case(
-        partial(from_torchvision, "fasterrcnn_mobilenet_v3_large_320_fpn"), *_LISTS
+        partial(from_torchvision, "fasterrcnn_mobilenet_v3_large_320_fpn", box_score_thresh=0.0),
+        *_LISTS,
     ),
     "LR-ASPP": Case(partial(from_torchvision, "lraspp_mobilenet_v3_large"), *_PICTURES),
 }
@@ -145,7 +148,8 @@ def row(name: str, case: Case, engine: Any) -> bool:
     sets = [case.arguments(*sizes) for sizes in case.prewarmed]
     start = time.perf_counter()
     # With no checks, torch cannot stand in for an engine that is wrong at a new shape.
-    with fdhw.PorosBackend(module, prewarm=sets, engine=engine, verify=False) as model:
+    options = {"engine": engine, "verify": False, "unconst_ops_threshold": case.threshold}
+    with fdhw.load(module, prewarm=sets, **options) as model:
         seconds = time.perf_counter() - start
         errors, shares = [], []
         for sizes in case.unseen:

@@ -234,7 +234,8 @@ def test_fault_sweep(fdhw_stub):
         np.testing.assert_array_equal(only(model.infer(X)), X)
         np.testing.assert_array_equal(only(model.enqueue(X * 2)).numpy(), X * 2)
 
-    with load(nn.ReLU(), prewarm=[(X,)]) as model:
+    # torch needs CUDA to restore the current stream, so a fault can leave that changed.
+    with load(nn.ReLU(), prewarm=[(X,)]) as model, torch.cuda.stream(torch.cuda.current_stream()):
         action()
         faults = testing.fault_sweep(fdhw_stub, action)
     assert {"cudaMemcpyAsync", "cudaStreamSynchronize"} <= {fault.function for fault in faults}

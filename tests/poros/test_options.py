@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import fdhw
 from fdhw import InputError, UnavailableError
@@ -233,7 +234,7 @@ def test_all_of_a_module_moves_to_its_device(store, frozen):
     with quietly():
         module = load_program(fdhw.Source(store(source))).build(gpu, Variant(frozen))
         result = module.instantiate()(x.to(gpu))
-    torch.testing.assert_close(result, source(x).to(gpu))
+    torch.testing.assert_close(tree_leaves(result), [source(x).to(gpu)])
 
 
 class Remembers(nn.Module):

@@ -70,11 +70,10 @@ def test_what_is_remembered_is_bounded(off_at_odd_lengths, monkeypatch, caplog):
     assert [caplog.text.count(f"((2, {length}),)") for length in (9, 11, 13)] == [1, 2, 1]
 
 
-def test_a_fault_of_the_exporter_is_caught():
-    with testing.stub_tensorrt():
-        with fdhw.load(scripted(Quarter()), prewarm=SETS, unconst_ops_threshold=0) as model:
-            assert model.plan.engine == "tensorrt"
-            np.testing.assert_array_equal(only(model.infer(ramp(2, 11))), ramp(2, 11)[:, :3] * 2)
+def test_a_fault_of_the_exporter_is_caught(stub_tensorrt):
+    with fdhw.load(scripted(Quarter()), prewarm=SETS, unconst_ops_threshold=0) as model:
+        assert model.plan.engine == "tensorrt"
+        np.testing.assert_array_equal(only(model.infer(ramp(2, 11))), ramp(2, 11)[:, :3] * 2)
 
 
 @pytest.mark.parametrize("engine", ["torch", "onnxruntime"])
@@ -88,15 +87,14 @@ def test_an_exported_programs_guards_hold_even_with_no_check(engine):
         np.testing.assert_allclose(only(model.infer(np.ones((2, 12), "f"))), [6.5, 6.5])
 
 
-def test_a_live_module_takes_over_where_its_export_does_not_hold():
+def test_a_live_module_takes_over_where_its_export_does_not_hold(stub_tensorrt):
     class Unscriptable(PadToEven):
         def forward(self, x, **options):
             return super().forward(x)
 
-    with testing.stub_tensorrt():
-        with fdhw.load(Unscriptable(), prewarm=SETS, unconst_ops_threshold=0) as model:
-            assert model.plan.engine == "tensorrt"
-            np.testing.assert_allclose(only(model.infer(np.ones((2, 11), "f"))), [6.5, 6.5])
+    with fdhw.load(Unscriptable(), prewarm=SETS, unconst_ops_threshold=0) as model:
+        assert model.plan.engine == "tensorrt"
+        np.testing.assert_allclose(only(model.infer(np.ones((2, 11), "f"))), [6.5, 6.5])
 
 
 def test_the_callers_autocast_does_not_reach_the_model():

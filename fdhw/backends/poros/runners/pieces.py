@@ -7,16 +7,18 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fdhw import dtypes
 from fdhw.backends.arguments import Array
 from fdhw.backends.poros.programs.reference import to_host
 from fdhw.backends.poros.programs.splitting import PieceCall, calling
 from fdhw.backends.poros.runners.base import PlanRunner
-from fdhw.backends.poros.runners.engine import EngineRunner
+from fdhw.backends.poros.runners.engine import EngineRunner, TensorRTRunner
 from fdhw.backends.poros.runners.gpu import GpuRunner
 from fdhw.backends.poros.runners.verifying import Verifier
 from fdhw.backends.poros.tensors import to_torch, view_in_numpy
@@ -67,9 +69,17 @@ class EnginePiece:
         engine.prepare(shapes)
         if any(tensor.is_cuda for tensor in tensors):
             arrays = engine.enqueue([each.contiguous() for each in tensors], engine.no_targets)
-            return list(map(torch.from_dlpack, arrays))
+            return [self._in_torchs_memory(array) for array in arrays]
         results = engine.infer(list(map(view_in_numpy, tensors)), engine.no_targets)
         return [to_torch(np.asarray(result)) for result in results]
+
+    def _in_torchs_memory(self, array: Array) -> Tensor:
+        """Copy on the device. Memory that is lent to torch comes back only after a wait."""
+        stream = cast(TensorRTRunner, self.engine).model.stream
+        where = torch.device("cuda", stream.device.index)
+        tensor = torch.empty(array.shape, dtype=dtypes.TORCH.from_numpy(array.dtype), device=where)
+        stream.copy(tensor, array)
+        return tensor
 
 
 class PiecewiseRunner(PlanRunner):
