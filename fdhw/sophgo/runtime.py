@@ -34,6 +34,12 @@ class Runtime(Resource):
             raise ModelError(
                 f"{label} is compiled for the {model.chip}, but {device} is a {device.chip}"
             )
+        for network in model.networks.values():
+            if network.cores > (link.cores or network.cores):
+                raise ModelError(
+                    f"network {network.name!r} of {label} needs {network.cores} cores, "
+                    f"but {device} has {link.cores}"
+                )
         if share_memory and not link.library.has("bmrt_set_flags"):
             raise InputError(
                 f"share_memory needs libsophon 0.5.1 or later, not {link.library.path}"
@@ -46,7 +52,8 @@ class Runtime(Resource):
         self._blocks: list[Block] = []
         # A device's runtimes share one table of weights, which in libsophon 0.5.1 goes on using
         # the handle of the first.
-        self._weights_hold: Hold | None = link.card.weights_hold() or link.held()
+        first = link.card.weights_hold()
+        self._weights_hold: Hold | None = link.held() if first is None else first
         link.card.weights_hold = weakref.ref(self._weights_hold)
         super().__init__(device)
         try:

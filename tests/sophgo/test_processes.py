@@ -48,9 +48,17 @@ def test_opening_the_simulator_leaves_the_callers_subnormal_numbers_alone():
 def test_bm1688_with_one_core_either_core_and_both():
     run("""
         device = fdhw.sophgo.Device(simulator="bm1688")
-        assert len(names := names_for("BM1688") + names_for("CV186X")) == 7
-        for name in names:
+        assert len(names := names_for("BM1688") + names_for("CV186X")) == 8
+        for name in set(names) - {"addr_io_tag_fuse_odd"}:
             check_every_case(name)
+
+        # Fused tensors of odd sizes lie back to back, with no padding.
+        with fdhw.load(path("addr_io_tag_fuse_odd"), device=device) as odd:
+            a, b, c = (np.arange(-1, n - 1, dtype="f2") for n in (3, 21, 5))
+            given = [a[None], b.reshape(3, 7), c[None]]
+            for results in (odd(given), odd.enqueue(list(map(device.upload, given)))):
+                found = [np.ravel(each).tolist() for each in results.values()]
+                assert found == [a.clip(0).tolist(), (b + b).tolist(), (c * c).tolist()]
 
         (case,) = cases("conv_f32_bm1688")
         x, y = case.inputs["x"], case.outputs["y_Relu"]

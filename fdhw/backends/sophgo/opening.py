@@ -126,10 +126,6 @@ def chosen_cores(option: object, network: Network, runtime: Runtime) -> tuple[in
     if available is None:  # a core that it lacks is fatal, so trust only what the model implies
         chip = runtime.model.chip
         available = max([network.cores, *(each.cores or 0 for each in chips_for(chip))])
-    if network.cores > available:
-        raise ModelError(
-            f"network {network.name!r} needs {network.cores} cores, but this {chip} has {available}"
-        )
     if option is None:
         cores = tuple(range(network.cores))
     else:
