@@ -9,6 +9,8 @@ KINDS = pytest.mark.parametrize("kind", [KeyboardInterrupt, TimeoutError])
 
 # Python ignores whatever a finalizer raises.
 _FINALIZERS = {"__del__", "__release_after_call"}
+# TorchScript calls these, and keeps only the text of what is raised before their first line.
+_CALLBACKS = {"__torch_dispatch__", "call_piece"}
 
 
 def interrupt(action, kind, seen, chosen):
@@ -30,6 +32,8 @@ def interrupt(action, kind, seen, chosen):
     def hook(frame, event, argument):
         module = frame.f_globals.get("__name__", "")
         if event not in ("call", "c_return") or not module.startswith("fdhw."):
+            return
+        if event == "call" and frame.f_code.co_name in _CALLBACKS:
             return
         frames = frame, frame.f_back, frame.f_back.f_back
         point = tuple((each.f_code, each.f_lasti) for each in frames)

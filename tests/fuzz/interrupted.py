@@ -222,6 +222,26 @@ def poros():
     Life(every=8).model(partial(fdhw.load, source, device="cpu", engine="torch", prewarm=prewarm))
 
 
+def poros_in_pieces():
+    import torch
+
+    class Scores(torch.nn.Module):
+        def forward(self, image):
+            first = torch.special.scaled_modified_bessel_k1(image.flatten(1) + 1)
+            return image.flatten(1)[:, :10] * 2 + first[:, :10] * 0
+
+    source = torch.jit.script(Scores()).save_to_buffer()
+    prewarm = [(images(1),), (images(4),)]
+    Life(every=40).model(partial(fdhw.load, source, engine="onnxruntime", prewarm=prewarm))
+
+
+def onnxruntime():
+    from tests.tensorrt.models import model
+
+    source = model("g (float[n,1,8,8] x) => (float[n,1,8,8] y) { y = Add(x, x) }")
+    Life(every=3).model(partial(fdhw.load, source, device="cpu"), expected=lambda x: x * 2)
+
+
 def isolation():
     def rows(count):
         return toy.rows(count, next(TURNS))
@@ -252,8 +272,18 @@ def preprocess():
     Life().sweep("prepare", lambda: (make(), prepare([frame[:5], frame])), check)
 
 
+def preprocess_on_the_chip():
+    life, info = Life(on_stub("sophgo")), fdhw.TensorInfo("x", (1, 3, 16, 16), "float32")
+    frame = np.random.default_rng(0).integers(0, 256, (12, 20, 3), np.uint8)
+    with fdhw.sophgo.Device() as device:
+        make = partial(fdhw.Preprocess, info, fit="letterbox", device=device)
+        expected, prepare = make()(frame).numpy(), make()
+        check = lambda: np.testing.assert_array_equal(prepare(frame), expected)  # noqa: E731
+        life.sweep("prepare", lambda: (make()(frame), prepare(frame[:, :8]), prepare(frame)), check)
+
+
 SUBJECTS = [sophgo, any_batch, cuda, tensorrt, paddle_mobile, poros, isolation, pool, preprocess]
-SUBJECTS += [paddle_rewritten, paddle_net]
+SUBJECTS += [paddle_rewritten, paddle_net, poros_in_pieces, onnxruntime, preprocess_on_the_chip]
 
 if __name__ == "__main__":
     faulthandler.enable()

@@ -97,7 +97,6 @@ def summary(error: BaseException) -> str:
 
 def translated(error: Exception, doing: str) -> Error:
     """Return the fdhw error for whatever torch or a model's own code raised."""
-    pass_on(error)
     if isinstance(error, Error):
         return error
     # TorchScript's interpreter keeps only the text of an error, not its type.
@@ -119,6 +118,7 @@ def reporting(doing: str) -> Iterator[None]:
     except Error:
         raise
     except Exception as error:
+        pass_on(error)
         raise translated(error, doing) from error
 
 

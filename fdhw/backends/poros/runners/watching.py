@@ -13,11 +13,11 @@ from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fdhw.backends.poros.torch_state import quietly
+from fdhw.backends.poros.torch_state import READS_DATA, quietly
+from fdhw.interrupts import interruption
 
 # Whether these look at the data depends on the type of their indices.
 _INDEXING = {"aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_"}
-_READS_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _CONVOLUTIONS = {"aten::convolution", "aten::_convolution"}
 
 
@@ -83,6 +83,12 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, note: Callable[..., None]) -> None:
         super().__init__()
         self._note = note
+        self._interruption: BaseException | None = None
+
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__(*exception)
+        if self._interruption is not None:  # TorchScript's interpreter kept only its text
+            raise self._interruption
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -92,11 +98,15 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
         self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        with self:  # in inference mode, an operator arrives before it is split into its parts
-            result = op.decompose(*args, **kwargs)
-        if result is NotImplemented:
-            result = op(*args, **kwargs)
-            self._note(op, args, kwargs, result)
+        try:
+            with self:  # in inference mode, an operator arrives before it is split into its parts
+                result = op.decompose(*args, **kwargs)
+            if result is NotImplemented:
+                result = op(*args, **kwargs)
+                self._note(op, args, kwargs, result)
+        except BaseException as error:
+            self._interruption = self._interruption or interruption(error)
+            raise
         return result
 
 
@@ -123,5 +133,5 @@ def _problem(
         masks = (each for each in args[1] if each is not None)
         reads = any(each.dtype in (torch.bool, torch.uint8) for each in masks)
     else:
-        reads = not _READS_DATA.isdisjoint(op.tags)
+        reads = not READS_DATA.isdisjoint(op.tags)
     return "makes the host depend on the data" if reads else None
