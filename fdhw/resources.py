@@ -16,6 +16,8 @@ import logging
 import os
 import sys
 import threading
+import time
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, ClassVar, NoReturn
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 logger = logging.getLogger("fdhw")
+
+_SECONDS_FOR_CALLERS = 1
 
 _Registry = dict[int, "weakref.ref[Resource]"]
 _unreleased: _Registry = {}
@@ -261,8 +265,28 @@ def _close_all(registry: _Registry) -> None:
 
 @atexit.register
 def _close_at_exit() -> None:
+    callers = _threads_in_calls() if _unreleased else []
     for resource in _closing_order(_unreleased):
         resource.close_unattended()
+    # Their next call raises. Until then they may be freeing a result, and torch aborts if the
+    # interpreter ends meanwhile.
+    deadline = time.monotonic() + _SECONDS_FOR_CALLERS
+    for thread in callers:
+        thread.join(max(deadline - time.monotonic(), 0))
+
+
+def _threads_in_calls() -> list[threading.Thread]:
+    """Return the program's own daemon threads that are in a call now, or a moment later."""
+    daemons = [thread for thread in threading.enumerate() if thread.daemon]
+    found: set[int] = set()
+    for _ in range(5 if daemons else 0):
+        for ident, top in sys._current_frames().items():
+            modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(top))
+            ours = [str(name).startswith("fdhw.") for name in modules if name != "threading"]
+            if any(ours) and not ours[-1]:
+                found.add(ident)
+        time.sleep(0.002)
+    return [thread for thread in daemons if thread.ident in found]
 
 
 def _disown_after_fork() -> None:

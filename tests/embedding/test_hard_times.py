@@ -136,6 +136,26 @@ def test_isolating_a_models_bytes_copies_them_once_at_most(kind, copies):
     assert peak < (copies + 0.5) * len(data)
 
 
+def test_exit_lets_a_daemon_thread_finish_with_its_last_result():
+    process = run_python("""
+        import threading, time, fdhw
+        from tests.embedding import toy
+
+        def work():
+            try:
+                while True:
+                    model.infer(x)
+            except fdhw.ClosedError:
+                time.sleep(0.1)
+                print("finished")
+
+        model, x = toy.load(), toy.rows(2, 0)
+        threading.Thread(target=work, daemon=True).start()
+        time.sleep(0.05)
+    """)
+    assert process.stdout == "finished\n"
+
+
 def test_exiting_while_daemon_threads_infer_is_clean():
     process = run_python(f"""
         import contextlib, threading, time, numpy as np, torch, fdhw

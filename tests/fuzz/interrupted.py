@@ -136,14 +136,14 @@ class Life:
 
 
 def sophgo():
-    life = Life(on_stub("sophgo"))
+    life = Life(on_stub("sophgo"), every=2)
     life.model(partial(fdhw.load, DIGITS / "digits.bmodel"))
     life.device(fdhw.sophgo.Device)
 
 
 def any_batch():
     load = partial(fdhw.load, DIGITS / "digits.bmodel", any_batch=True)
-    Life(on_stub("sophgo"), every=3).model(load, lambda batch: images(batch + 3))
+    Life(on_stub("sophgo"), every=5).model(load, lambda batch: images(batch + 3))
 
 
 def cuda():
@@ -153,11 +153,11 @@ def cuda():
 def tensorrt():
     shapes = {"image": [(batch, 1, 8, 8) for batch in (1, 4, 10)]}
     load = partial(fdhw.load, DIGITS / "digits.onnx", shapes=shapes, cache=False)
-    Life(on_stub("tensorrt"), every=3).model(load)
+    Life(on_stub("tensorrt"), every=5).model(load)
 
 
 def paddle_mobile():
-    Life(on_stub("paddle_mobile"), every=5).model(partial(fdhw.load, DIGITS / "fluid"))
+    Life(on_stub("paddle_mobile"), every=9).model(partial(fdhw.load, DIGITS / "fluid"))
 
 
 def paddle_rewritten():
