@@ -7,7 +7,7 @@ import pytest
 
 import fdhw
 from fdhw import testing
-from fdhw.backends.tensorrt import cache
+from fdhw.backends.tensorrt.engines import cache
 from tests.support import DATA, run_python
 from tests.tensorrt.models import DOUBLE, batches, called, doubles, rows, with_external_weights
 

@@ -9,8 +9,8 @@ import pytest
 
 import fdhw
 from fdhw import testing
-from fdhw.backends.tensorrt.fp16 import converted
-from fdhw.backends.tensorrt.onnx import OnnxSource
+from fdhw.backends.tensorrt.sources.fp16 import converted
+from fdhw.backends.tensorrt.sources.onnx import OnnxSource
 from tests.tensorrt.models import model
 
 LAYER_NORM = """g (float[1,4] x) => (float[1,4] y) <float two = {2}, float eps = {1e-12}> {

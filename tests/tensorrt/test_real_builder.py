@@ -11,11 +11,12 @@ import pytest
 
 import fdhw
 from fdhw import TensorInfo
-from fdhw.backends.tensorrt import build, build_engine, installation, library, profiles
-from fdhw.backends.tensorrt.engine import Engine
-from fdhw.backends.tensorrt.fp16 import converted
-from fdhw.backends.tensorrt.onnx import OnnxSource
+from fdhw.backends.tensorrt import build_engine, installation, library, profiles
+from fdhw.backends.tensorrt.engines import build
+from fdhw.backends.tensorrt.engines.engine import Engine
 from fdhw.backends.tensorrt.options import BuildOptions
+from fdhw.backends.tensorrt.sources.fp16 import converted
+from fdhw.backends.tensorrt.sources.onnx import OnnxSource
 from fdhw.formats import engine as engine_format
 from tests.support import digits_test_set
 from tests.tensorrt.models import (

@@ -13,14 +13,14 @@ import numpy as np
 from fdhw.backends.arguments import Array
 from fdhw.backends.base import Backend
 from fdhw.backends.tensorrt import library, profiles
-from fdhw.backends.tensorrt.build import Built, EngineBuilder
-from fdhw.backends.tensorrt.cache import Blob
-from fdhw.backends.tensorrt.engine import Engine
-from fdhw.backends.tensorrt.execution import Executor
+from fdhw.backends.tensorrt.engines.build import Built, EngineBuilder
+from fdhw.backends.tensorrt.engines.cache import Blob
+from fdhw.backends.tensorrt.engines.engine import Engine
 from fdhw.backends.tensorrt.library import TrtObject, logger
-from fdhw.backends.tensorrt.onnx import OnnxSource
 from fdhw.backends.tensorrt.options import BuildOptions, TensorRTOptions, plugin_paths
 from fdhw.backends.tensorrt.profiles import Request
+from fdhw.backends.tensorrt.runners.execution import Executor
+from fdhw.backends.tensorrt.sources.onnx import OnnxSource
 from fdhw.backends.timing import BenchmarkResult, Timer, resident
 from fdhw.cuda import Device, Stream
 from fdhw.cuda.runtime import unattended

@@ -8,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
-from fdhw.backends.tensorrt.onnx import Proto, graphs_in, import_onnx
+from fdhw.backends.tensorrt.sources.onnx import Proto, graphs_in, import_onnx
 from fdhw.host import HostArray
 from fdhw.info import TensorInfo
 from fdhw.interrupts import pass_on, suppress

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from fdhw import dtypes
-from fdhw.backends.tensorrt.onnx import Proto, graphs_in, import_onnx, read_weights
 from fdhw.backends.tensorrt.profiles import EngineSignature
+from fdhw.backends.tensorrt.sources.onnx import Proto, graphs_in, import_onnx, read_weights
 from fdhw.errors import InputError
 from fdhw.formats import onnx as onnx_format
 from fdhw.host import HostArray

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from fdhw.backends.tensorrt import library
-from fdhw.backends.tensorrt.build import Network
+from fdhw.backends.tensorrt.engines.build import Network
 from fdhw.backends.tensorrt.options import BuildOptions
 from fdhw.backends.tensorrt.profiles import Profile
 from fdhw.errors import Error

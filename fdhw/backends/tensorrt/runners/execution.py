@@ -13,10 +13,10 @@ from numpy import ndarray
 from fdhw.arrays import DeviceArray
 from fdhw.backends.arguments import Array
 from fdhw.backends.tensorrt import library
-from fdhw.backends.tensorrt.contexts import ShapeContext
-from fdhw.backends.tensorrt.engine import Engine
+from fdhw.backends.tensorrt.engines.engine import Engine
 from fdhw.backends.tensorrt.profiles import EngineSignature, Request
-from fdhw.backends.tensorrt.staging import ALIGNMENT, Staging, StagingLayout
+from fdhw.backends.tensorrt.runners.contexts import ShapeContext
+from fdhw.backends.tensorrt.runners.staging import ALIGNMENT, Staging, StagingLayout
 from fdhw.cuda import DeviceArray as CudaArray
 from fdhw.cuda import Stream
 from fdhw.cuda.uploads import Uploader

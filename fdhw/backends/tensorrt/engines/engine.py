@@ -7,7 +7,7 @@ import threading
 import weakref
 
 from fdhw.backends.tensorrt import library
-from fdhw.backends.tensorrt.cache import Blob
+from fdhw.backends.tensorrt.engines.cache import Blob
 from fdhw.backends.tensorrt.library import Flavor, TrtObject, logger, required
 from fdhw.backends.tensorrt.profiles import EngineSignature, Profile, as_sizes, tensor_info
 from fdhw.errors import Error, ModelError

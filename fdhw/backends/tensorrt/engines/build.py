@@ -8,10 +8,10 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from fdhw.backends.tensorrt import cache, fp16, library, profiles
-from fdhw.backends.tensorrt.engine import Engine
+from fdhw.backends.tensorrt import library, profiles
+from fdhw.backends.tensorrt.engines import cache
+from fdhw.backends.tensorrt.engines.engine import Engine
 from fdhw.backends.tensorrt.library import Flavor, TrtObject, logger, required
-from fdhw.backends.tensorrt.onnx import OnnxSource, file_digest
 from fdhw.backends.tensorrt.options import (
     BuildOptions,
     PluginsOption,
@@ -20,6 +20,8 @@ from fdhw.backends.tensorrt.options import (
     plugin_paths,
 )
 from fdhw.backends.tensorrt.profiles import EngineSignature, Profile, Request
+from fdhw.backends.tensorrt.sources import fp16
+from fdhw.backends.tensorrt.sources.onnx import OnnxSource, file_digest
 from fdhw.errors import InputError, ModelError, OutOfMemoryError
 from fdhw.formats import onnx
 from fdhw.sources import Source

@@ -11,10 +11,10 @@ from contextlib import nullcontext
 import numpy as np
 
 from fdhw.backends.tensorrt import library
-from fdhw.backends.tensorrt.engine import Engine
+from fdhw.backends.tensorrt.engines.engine import Engine
 from fdhw.backends.tensorrt.library import TrtObject, logger, required
 from fdhw.backends.tensorrt.profiles import EngineSignature, Request, as_sizes
-from fdhw.backends.tensorrt.staging import Staging
+from fdhw.backends.tensorrt.runners.staging import Staging
 from fdhw.cuda import DeviceArray, Graph, Stream
 from fdhw.errors import DriverError, InputError
 from fdhw.host import HostArray

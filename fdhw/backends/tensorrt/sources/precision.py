@@ -12,7 +12,7 @@ from collections.abc import Collection, Mapping, MutableMapping
 
 import numpy as np
 
-from fdhw.backends.tensorrt.onnx import Proto
+from fdhw.backends.tensorrt.sources.onnx import Proto
 from fdhw.host import HostArray
 
 _LARGEST, _LEAST_NORMAL = 65504.0, 2.0**-14

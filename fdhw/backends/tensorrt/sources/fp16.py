@@ -14,8 +14,14 @@ from typing import NamedTuple
 import numpy as np
 
 from fdhw.backends.tensorrt.library import logger
-from fdhw.backends.tensorrt.onnx import OnnxSource, Proto, graphs_in, import_onnx, read_weights
-from fdhw.backends.tensorrt.precision import (
+from fdhw.backends.tensorrt.sources.onnx import (
+    OnnxSource,
+    Proto,
+    graphs_in,
+    import_onnx,
+    read_weights,
+)
+from fdhw.backends.tensorrt.sources.precision import (
     RESIZES,
     SHAPE_QUERIES,
     GraphPrecision,

@@ -1,0 +1,1 @@
+"""What runs an engine: its contexts, their buffers and their graphs."""
