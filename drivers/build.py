@@ -98,6 +98,7 @@ def _compile(library: Path, sources: Iterable[Path], flags: Sequence[str]) -> Pa
             *shlex.split(compiler),
             "-std=gnu++17" if is_cpp else "-std=gnu11",
             *FLAGS,
+            *shlex.split(os.environ.get("CFLAGS", "")),
             *(f"-I{DRIVERS}", f"-I{ROOT / 'stubs'}", f"-L{library.parent}"),
             # A soname of its own keeps a stub and the vendor's library from calling each other.
             *(f"-Wl,-soname,{library.name}", "-Wl,-rpath,$ORIGIN"),

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import hypothesis
@@ -5,7 +6,7 @@ import pytest
 
 import fdhw
 from fdhw.testing import process
-from tests.support import missing
+from tests.support import require_simulator
 
 _common = {
     "deadline": None,
@@ -17,14 +18,16 @@ hypothesis.settings.register_profile("long", max_examples=5000, derandomize=Fals
 hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    """A stub collects garbage to find leaks, and need not walk through all of torch each time."""
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("simulator"):
-        from fdhw.sophgo import simulator
-
-        try:
-            simulator.folder("bm1684x")
-        except fdhw.UnavailableError as error:
-            missing(str(error))
+        require_simulator()
     if item.get_closest_marker("gpu") and not fdhw.cuda.devices():
         pytest.skip("needs an NVIDIA GPU")
     if item.get_closest_marker("silicon") and process.kind():

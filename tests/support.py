@@ -38,3 +38,13 @@ def run_python(code, *args, check=True, env=None, timeout=120):
     if check:
         assert process.returncode == 0, f"{process.returncode}\n{process.stdout}\n{process.stderr}"
     return process
+
+
+def require_simulator():
+    from fdhw import UnavailableError
+    from fdhw.sophgo import simulator
+
+    try:
+        simulator.folder("bm1684x")
+    except UnavailableError as error:
+        missing(str(error))

@@ -23,7 +23,7 @@ def test_every_step_is_rehearsed_from_a_plain_checkout(tmp_path):
     shutil.copytree(ROOT, checkout, ignore=shutil.ignore_patterns(".*", "__pycache__", "build"))
     for built in checkout.glob("fdhw/_native/[a-z]*"):
         shutil.rmtree(built) if built.is_dir() else built.unlink()
-    process = run_script(checkout, "--rehearse", "-o", results)
+    process = run_script(checkout, "--rehearse", "-o", results, CFLAGS="-O0")
     assert process.returncode == 0, process.stdout[-4000:] + process.stderr
     reports = {path.stem: json.loads(path.read_text()) for path in results.glob("*.json")}
     assert all(report["rehearsal"] for report in reports.values())

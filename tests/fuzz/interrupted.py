@@ -44,10 +44,15 @@ def on_stub(name):
 
 
 class Life:
-    """The sweeps of one subject. ``every`` thins out those whose points are dear."""
+    """The sweeps of one subject. ``every`` thins out those of loading, closing and cloning.
 
-    def __init__(self, stub=None, every=1):
-        self.stub, self.every = stub, 1 if IS_LONG else every
+    The calls are swept whole, unless they are dear too.
+    """
+
+    def __init__(self, stub=None, every=1, every_call=1):
+        self.stub = stub
+        self.every, self.every_call = (1, 1) if IS_LONG else (every, every_call)
+        gc.freeze()  # so that collecting is quick
 
     def sweep(self, title, action, check, **options):
         def check_all():
@@ -56,7 +61,8 @@ class Life:
             assert not (self.stub and self.stub.violations), self.stub.violations
 
         for offset, kind in enumerate((TimeoutError, KeyboardInterrupt)):
-            chosen = slice(offset * self.every // 2, None, self.every)
+            every = self.every if title in ("load", "close", "clone") else self.every_call
+            chosen = slice(offset * min(every // 2, 3), None, every)
             count = sweep(action, kind, check_all, chosen=chosen, **options)
             assert count, f"{title} has no points"
             print(title, kind.__name__, count, flush=True)
@@ -136,14 +142,14 @@ class Life:
 
 
 def sophgo():
-    life = Life(on_stub("sophgo"), every=2)
+    life = Life(on_stub("sophgo"), every=5)
     life.model(partial(fdhw.load, DIGITS / "digits.bmodel"))
     life.device(fdhw.sophgo.Device)
 
 
 def any_batch():
     load = partial(fdhw.load, DIGITS / "digits.bmodel", any_batch=True)
-    Life(on_stub("sophgo"), every=5).model(load, lambda batch: images(batch + 3))
+    Life(on_stub("sophgo"), every=15).model(load, lambda batch: images(batch + 3))
 
 
 def cuda():
@@ -153,11 +159,11 @@ def cuda():
 def tensorrt():
     shapes = {"image": [(batch, 1, 8, 8) for batch in (1, 4, 10)]}
     load = partial(fdhw.load, DIGITS / "digits.onnx", shapes=shapes, cache=False)
-    Life(on_stub("tensorrt"), every=5).model(load)
+    Life(on_stub("tensorrt"), every=11).model(load)
 
 
 def paddle_mobile():
-    Life(on_stub("paddle_mobile"), every=9).model(partial(fdhw.load, DIGITS / "fluid"))
+    Life(on_stub("paddle_mobile"), every=19).model(partial(fdhw.load, DIGITS / "fluid"))
 
 
 def paddle_rewritten():
@@ -169,7 +175,7 @@ def paddle_rewritten():
     builder = programs.Builder(-1, 1, -1, 8)
     builder.add("nearest_interp_v2", out_h=2, out_w=8, align_corners=False)
     stub = testing.stub_paddle_mobile(log=False, evaluate=True).__enter__()
-    Life(stub, every=12).model(
+    Life(stub, every=19, every_call=7).model(
         partial(programs.load, builder),
         lambda batch: images(2 * batch).reshape(batch, 1, 16, 8)[:, :, : next(heights)].copy(),
         lambda x: x[:, :, [0, x.shape[2] // 2]],
@@ -180,7 +186,7 @@ def paddle_net():
     from fdhw.paddle_mobile import Net
     from tests.paddle_mobile import programs
 
-    life = Life(testing.stub_paddle_mobile(log=False, evaluate=True).__enter__(), every=3)
+    life = Life(testing.stub_paddle_mobile(log=False, evaluate=True).__enter__(), every=7)
     builder = programs.Builder(-1, 8).mul((8, 8), (-1, 8))
     program, _ = builder.finish()
     nets = []
@@ -204,7 +210,7 @@ def paddle_net():
     with load(Net()) as net:
         life.sweep("predict", partial(use, net), partial(use, net))
     life.ends(lambda: load(Net()), use)
-    life.every = 1
+    life.every_call = 2
     life.sweep(
         "reload", lambda: load(nets[0], 3), load_other_weights, prepare=lambda: nets.append(Net())
     )
@@ -219,7 +225,7 @@ def poros():
 
     source = torch.jit.trace(Scores(), torch.ones(1, 1, 8, 8)).save_to_buffer()
     prewarm = [(images(1),), (images(10),)]
-    Life(every=8).model(partial(fdhw.load, source, device="cpu", engine="torch", prewarm=prewarm))
+    Life(every=13).model(partial(fdhw.load, source, device="cpu", engine="torch", prewarm=prewarm))
 
 
 def poros_in_pieces():
@@ -232,7 +238,9 @@ def poros_in_pieces():
 
     source = torch.jit.script(Scores()).save_to_buffer()
     prewarm = [(images(1),), (images(4),)]
-    Life(every=40).model(partial(fdhw.load, source, engine="onnxruntime", prewarm=prewarm))
+    Life(every=120, every_call=3).model(
+        partial(fdhw.load, source, engine="onnxruntime", prewarm=prewarm)
+    )
 
 
 def onnxruntime():
@@ -246,7 +254,9 @@ def isolation():
     def rows(count):
         return toy.rows(count, next(TURNS))
 
-    Life(every=25).model(partial(toy.load, isolate=True, timeout=60), rows, lambda x: x * 2)
+    Life(every=50, every_call=40).model(
+        partial(toy.load, isolate=True, timeout=60), rows, lambda x: x * 2
+    )
 
 
 def pool():

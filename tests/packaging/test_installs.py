@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from packaging.requirements import Requirement
 
-from tests.support import DIGITS, ROOT, digits_test_set
+from tests.support import DIGITS, ROOT, digits_test_set, require_simulator
 
 pytestmark = pytest.mark.xdist_group("packaging")
 
@@ -31,6 +31,7 @@ with testing.stub_sophgo(), fdhw.load(sys.argv[1]) as model:
 def run(*command, cwd):
     # A git hook's variables would point git at the real repository.
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("GIT_", "PYTHONPATH"))}
+    inherited["CFLAGS"] = "-O0"  # which builds several times as fast
     process = subprocess.run(command, cwd=cwd, env=inherited, capture_output=True, text=True)
     assert process.returncode == 0, f"{command}\n{process.stdout}\n{process.stderr}"
     return process.stdout
@@ -72,9 +73,9 @@ def environment(tmp_path_factory):
     return folder
 
 
-@pytest.mark.simulator
 @pytest.mark.parametrize("form", ["wheel", "sdist", "git"])
 def test_it_classifies_digits(built, environment, form, tmp_path):
+    require_simulator()
     python, fdhw = environment / "bin" / "python", environment / "bin" / "fdhw"
     pip = (sys.executable, "-m", "pip", "--python", python, "--quiet")
     run(*pip, "uninstall", "--yes", "fdhw", cwd=tmp_path)

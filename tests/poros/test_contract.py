@@ -38,7 +38,7 @@ class TestOnTheTensorRTStub(BackendContract):
 
 @pytest.mark.gpu
 class TestOnAGpu(BackendContract):
-    @pytest.fixture(params=["torch", None])
+    @pytest.fixture(params=["torch", pytest.param(None, marks=pytest.mark.silicon)])
     def subject(self, request, digits_script, digits):
         script = (
             "import fdhw, numpy, torch; x = numpy.ones(3); "

@@ -217,11 +217,15 @@ def test_a_dict_argument_may_come_in_any_order():
         np.testing.assert_array_equal(only(model.infer(sets[1])), X - X[:1])
 
 
-def test_a_clone_shares_the_weights_that_freezing_leaves_as_attributes():
+def test_a_clone_shares_the_weights():
+    def addresses(model):
+        nodes = model._runner.forward.call.graph.findAllNodes("prim::Constant")
+        values = [node.output().toIValue() for node in nodes]
+        return {value.data_ptr() for value in values if torch.is_tensor(value)}
+
     module = nn.MultiheadAttention(3, 1)
     with load(module, prewarm=[(X, X, X)], engine="torch") as model, model.clone() as twin:
-        ours, theirs = (each._runner.forward.call.owner.in_proj_weight for each in (model, twin))
-        assert ours.data_ptr() == theirs.data_ptr()
+        assert len(addresses(model)) >= 4 and addresses(model) == addresses(twin)
 
 
 class Twelve(nn.Module):

@@ -35,6 +35,6 @@ def test_the_soak_notices_leaks_and_wrong_results():
         check=False,
     )
     first_line = next(line for line in process.stdout.splitlines() if "240 calls" in line)
-    assert "GREW (host_bytes" in first_line and "device_objects" in first_line
+    assert "GREW (host_bytes" in first_line and "device_bytes" in first_line
     assert "\nFalse\n" in process.stdout
     assert process.returncode == 1 and "wrong result" in process.stderr

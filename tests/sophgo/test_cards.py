@@ -25,7 +25,7 @@ def doubler(tpu, **options):
 def room_for_descriptors(count):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     used = set(map(int, os.listdir("/proc/self/fd")))
-    free = [number for number in range(max(used) + count + 1) if number not in used]
+    free = [number for number in range(max(used) + count + 2) if number not in used]
     resource.setrlimit(resource.RLIMIT_NOFILE, (free[count], limits[1]))
     try:
         yield

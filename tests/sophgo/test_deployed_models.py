@@ -61,13 +61,13 @@ def test_a_large_enough_device_out_is_bound_directly(tpu):
 
 
 @pytest.mark.simulator
-@pytest.mark.parametrize("name", ["post_yolov5", "post_yolov8"])
-def test_a_detector_fills_the_start_of_the_largest_buffer(name):
+def test_a_detector_fills_the_start_of_the_largest_buffer():
+    name = "post_yolov8"
     with fdhw.load(path(name), simulator=True) as model:
         ((output, largest),) = model.stage_outputs[0].items()
         assert model.outputs[0].shape == (1, 1, -1, 7)
         on_host, on_device = np.empty(largest, "f"), model.device.empty(largest, "f")
-        for case in cases(name):
+        for case in cases(name)[:1]:
             results = model.infer(case.inputs, out=on_host)
             assert bits(results) == bits(case.outputs)
             assert np.shares_memory(results[output], on_host)

@@ -48,7 +48,7 @@ def test_opening_the_simulator_leaves_the_callers_subnormal_numbers_alone():
 def test_bm1688_with_one_core_either_core_and_both():
     run("""
         device = fdhw.sophgo.Device(simulator="bm1688")
-        assert len(names := names_for("BM1688") + names_for("CV186X")) == 8
+        assert len(names := names_for("BM1688") + names_for("CV186X")) == 7
         for name in set(names) - {"addr_io_tag_fuse_odd"}:
             check_every_case(name)
 

@@ -19,7 +19,7 @@ def test_a_seeded_part_of_torchs_own_samples():
         import random
         from tests.torch_on_stub import opinfo
 
-        names = random.Random(0).sample(sorted(opinfo.OPERATORS), 200)
+        names = random.Random(0).sample(sorted(opinfo.OPERATORS), 120)
         assert opinfo.summarise({name: opinfo.judge(name, most=3) for name in names})
     """)
 

@@ -163,12 +163,12 @@ class EngineBuilder:
 
     def _revive(self, entry: cache.Entry, device: Device) -> Built | None:
         try:
-            return self._open(entry, device)
+            return self._loaded(entry, device)
         except ModelError as error:
             logger.warning("the cached engine will be rebuilt: %s", error)
             return None
 
-    def _open(self, entry: cache.Entry, device: Device) -> Built:
+    def _loaded(self, entry: cache.Entry, device: Device) -> Built:
         kernels = cache.Blob(self._folder, [self._key, device.name], ".kernels")
         title = f"the engine of {self._model.title}"
         engine = Engine(self._flavor, entry.plan, title, kernels=kernels)
@@ -183,7 +183,7 @@ class EngineBuilder:
         timings = self._timings.setdefault(device.name, cache.Blob(self._folder, key, ".timings"))
         plan = network.build(profile, device.compute_capability, timings)
         entry = cache.Entry(network.signature, profile, plan)
-        built = self._open(entry, device)
+        built = self._loaded(entry, device)
         if slot:
             slot.write(entry)
         return built
