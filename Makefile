@@ -2,8 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(wildcard drivers/*.* drivers/*/*.* stubs/*.* stubs/*/*.*)
-install := $(BIN)/uv pip install --quiet --python $(BIN)/python --reinstall-package fdhw --editable .
 BENCHMARKS := import_time conversions sophgo_overhead paddle_mobile_overhead poros_latency poros_memory isolation pool soak
+
+# The tests start hundreds of interpreters, which would otherwise each compile what they import.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint bench gpu simulator clean
 
@@ -38,15 +40,14 @@ simulator: $(VENV)/.installed
 clean:
 	rm -rf $(VENV) build dist *.egg-info fdhw/_native/[a-z]*
 
-# uv unpacks the several GB of torch and CUDA in a third of pip's time.
-$(BIN)/uv:
+$(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet "uv>=0.7"
 
-$(VENV)/.installed: pyproject.toml setup.py $(NATIVE) | $(BIN)/uv
-	$(install)
+$(VENV)/.installed: pyproject.toml setup.py $(NATIVE) | $(BIN)/pip
+	$(BIN)/pip install --quiet "pip>=25.1"
+	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.dev: pyproject.toml setup.py $(NATIVE) | $(BIN)/uv
-	$(install) --group dev
-	touch $(VENV)/.installed $@
+$(VENV)/.dev: pyproject.toml | $(VENV)/.installed
+	$(BIN)/pip install --quiet --no-compile --group dev
+	touch $@

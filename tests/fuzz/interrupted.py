@@ -238,7 +238,7 @@ def poros_in_pieces():
 
     source = torch.jit.script(Scores()).save_to_buffer()
     prewarm = [(images(1),), (images(4),)]
-    Life(every=120, every_call=3).model(
+    Life(every=250, every_call=5).model(
         partial(fdhw.load, source, engine="onnxruntime", prewarm=prewarm)
     )
 
@@ -254,7 +254,7 @@ def isolation():
     def rows(count):
         return toy.rows(count, next(TURNS))
 
-    Life(every=50, every_call=40).model(
+    Life(every=90, every_call=60).model(
         partial(toy.load, isolate=True, timeout=60), rows, lambda x: x * 2
     )
 

@@ -198,7 +198,8 @@ class SophgoBackend(Backend):
         """Finish construction. If that fails, a runtime that nobody else uses is closed."""
         launcher = None
         try:
-            network = runtime.network(file.network(options.network).name)
+            with runtime.held():  # another thread may close the device
+                network = runtime.network(file.network(options.network).name)
             network = opening.with_dynamic_axes(network, options.dynamic_axes)
             if options.any_batch:
                 batching.check_batched(network)

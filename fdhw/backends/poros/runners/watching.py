@@ -33,8 +33,8 @@ def obstacle_to_capture(work: Callable[[], object], device: torch.device) -> str
         if problem := _problem(op, args, pytree.tree_leaves((args, kwargs, result)), device):
             obstacles.append(f"{_name(op)} {problem}")
 
-    with _noting_waits(device, obstacles), Watcher(note):
-        work()
+    with _noting_waits(device, obstacles):
+        Watcher(note).watch(work)
     return next(iter(obstacles), None)
 
 
@@ -72,8 +72,7 @@ def picks_direct_kernels(work: Callable[[], object]) -> bool:
         if _name(op) in _CONVOLUTIONS:
             picks.add(torch._C._select_conv_backend(*args[:9]))
 
-    with Watcher(note):
-        work()
+    Watcher(note).watch(work)
     return picks == {torch._C._ConvBackend.Slow2d}
 
 
@@ -85,10 +84,14 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
         self._note = note
         self._interruption: BaseException | None = None
 
-    def __exit__(self, *exception: object) -> None:
-        super().__exit__(*exception)
-        if self._interruption is not None:  # TorchScript's interpreter kept only its text
-            raise self._interruption
+    def watch(self, work: Callable[[], object]) -> None:
+        """Run ``work`` under this."""
+        try:
+            with self:
+                work()
+        finally:
+            if self._interruption is not None:  # TorchScript's interpreter kept only its text
+                raise self._interruption
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
