@@ -19,8 +19,9 @@ pytest = $(BIN)/python -m pytest $(1) $(ARGS) $(if $(ARGS),|| [ $$? = 5 ])
 # exists for x86-64 alone, and elsewhere they are skipped.
 test: lint $(if $(filter x86_64,$(shell uname -m)),simulator)
 	OMP_NUM_THREADS=1 $(call pytest,-n 2 --dist loadgroup -m "not simulator and not gpu")
-	$(call pytest,-m simulator)
-	OMP_NUM_THREADS=1 $(BIN)/fdhw-stub cuda --devices 2 -- $(call pytest,-n 2 -m gpu)
+	($(call pytest,-m simulator)) >$(VENV)/simulator.log 2>&1 & \
+	OMP_NUM_THREADS=1 $(BIN)/fdhw-stub cuda --devices 2 -- $(call pytest,-m gpu); \
+	status=$$?; wait $$! || status=1; cat $(VENV)/simulator.log; exit $$status
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -48,6 +49,9 @@ $(VENV)/.installed: pyproject.toml setup.py $(NATIVE) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.dev: pyproject.toml | $(VENV)/.installed
-	$(BIN)/pip install --quiet --no-compile --group dev
-	touch $@
+# The native build runs beside the long download, whose packages include fdhw's own dependencies.
+$(VENV)/.dev: pyproject.toml setup.py $(NATIVE) | $(BIN)/pip
+	$(BIN)/pip install --quiet "pip>=25.1"
+	$(BIN)/pip install --quiet --no-deps --editable . & \
+	$(BIN)/pip install --quiet --no-compile --group dev && wait $$!
+	touch $(VENV)/.installed $@

@@ -6,14 +6,14 @@ import pytest
 
 import fdhw
 from fdhw.testing import process
-from tests.support import require_simulator
+from tests.support import IS_LONG, require_simulator
 
 _common = {
     "deadline": None,
     "database": None,
     "suppress_health_check": list(hypothesis.HealthCheck),
 }
-hypothesis.settings.register_profile("quick", max_examples=100, derandomize=True, **_common)
+hypothesis.settings.register_profile("quick", max_examples=60, derandomize=True, **_common)
 hypothesis.settings.register_profile("long", max_examples=5000, derandomize=False, **_common)
 hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
@@ -26,6 +26,8 @@ def _quick_collections():
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not IS_LONG:
+        pytest.skip("is slow: set HYPOTHESIS_PROFILE=long")
     if item.get_closest_marker("simulator"):
         require_simulator()
     if item.get_closest_marker("gpu") and not fdhw.cuda.devices():

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+IS_LONG = os.environ.get("HYPOTHESIS_PROFILE") == "long"
 ROOT = Path(__file__).resolve().parent.parent
 DATA = ROOT / "tests" / "data"
 DIGITS = ROOT / "examples" / "digits"

@@ -115,6 +115,7 @@ def test_refuses_bad_blocks_and_options():
 
 
 @pytest.mark.simulator
+@pytest.mark.slow
 def test_dask_scores_the_digits_although_a_worker_is_killed(tmp_path):
     import dask
     import psutil

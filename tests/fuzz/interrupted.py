@@ -7,7 +7,6 @@ import contextlib
 import faulthandler
 import gc
 import itertools
-import os
 import sys
 from functools import partial
 
@@ -17,9 +16,8 @@ import fdhw
 from fdhw import testing
 from tests.embedding import toy
 from tests.interrupts import sweep
-from tests.support import DIGITS
+from tests.support import DIGITS, IS_LONG
 
-IS_LONG = os.environ.get("HYPOTHESIS_PROFILE") == "long"
 TURNS = itertools.count()
 
 

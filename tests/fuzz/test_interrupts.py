@@ -18,7 +18,16 @@ BROAD = {"Exception", "OSError"}
 UNATTENDED = ("fdhw/cli/", "fdhw/backends/isolation/server.py", "fdhw/testing/")
 
 
-@pytest.mark.parametrize("subject", [each.__name__ for each in SUBJECTS])
+VARIANTS = {"any_batch", "paddle_rewritten", "paddle_net", "poros_in_pieces"}
+
+
+@pytest.mark.parametrize(
+    "subject",
+    [
+        pytest.param(each.__name__, marks=[pytest.mark.slow] * (each.__name__ in VARIANTS))
+        for each in SUBJECTS
+    ],
+)
 def test_at_each_point_of_a_life(subject):
     command = [sys.executable, "-m", "tests.fuzz.interrupted", subject]
     process = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

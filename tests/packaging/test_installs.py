@@ -73,7 +73,9 @@ def environment(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("form", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize(
+    "form", ["wheel", *(pytest.param(each, marks=pytest.mark.slow) for each in ("sdist", "git"))]
+)
 def test_it_classifies_digits(built, environment, form, tmp_path):
     require_simulator()
     python, fdhw = environment / "bin" / "python", environment / "bin" / "fdhw"

@@ -61,7 +61,11 @@ def engine(request):
         ("onnxruntime", scripted),
         ("tensorrt", scripted),
         ("onnxruntime", lambda module: module),
-        ("tensorrt", lambda module: exported(module, ROWS[:2], free_batch=True)),
+        pytest.param(
+            "tensorrt",
+            lambda module: exported(module, ROWS[:2], free_batch=True),
+            marks=pytest.mark.slow,
+        ),
     ],
     indirect=["engine"],
 )

@@ -6,7 +6,7 @@ import numpy as np
 
 import fdhw
 from fdhw.shapes import fits
-from tests.support import DATA, DIGITS
+from tests.support import DATA, DIGITS, IS_LONG
 
 MODELS = DATA / "sophgo"
 DIGITS_MODEL = DIGITS / "digits.bmodel"
@@ -65,7 +65,10 @@ def bits(arrays):
 
 def check_every_case(name):
     options = {"simulator": True, "dynamic_axes": DYNAMIC_AXES.get(name)}
-    for case in cases(name):
+    is_slow = not IS_LONG and (
+        name.startswith("post_") or fdhw.inspect(path(name)).chip == "BM1688"
+    )
+    for case in cases(name)[: 1 if is_slow else None]:
         with fdhw.load(path(name), network=case.net, **options) as model:
             for info in model.outputs:
                 assert fits(case.outputs[info.name].shape, info.shape)

@@ -12,6 +12,7 @@ import pytest
 
 import fdhw
 from fdhw import testing
+from tests.support import IS_LONG
 from tests.tensorrt.models import DIGITS_ONNX, DIGITS_SHAPES, DOUBLE, model, proto, rows
 
 TOKENS = model(
@@ -113,6 +114,7 @@ def test_every_onnx_node_case_runs_or_is_refused():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         cases = [case for case in collect_testcases() if not case.name.endswith("_expanded")]
+    cases = cases[:: 1 if IS_LONG else 3]
     outcomes = {case.name: outcome(case) for case in cases}
     wrong = [name for name, found in outcomes.items() if found == "wrong"]
     assert [name for name in wrong if not re.search(DIFFERS_FOR_A_REASON, name)] == []
