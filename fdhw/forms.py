@@ -27,6 +27,7 @@ def hold_if_alike(
 
     Holds on device arrays are added to ``held``, whatever the answer.
     """
+    own = None if device.kind == "cpu" else device.array_type  # a CPU's pass as numpy views
     place = 0
     for dtype, shape in forms:
         array = arrays[place]
@@ -35,13 +36,13 @@ def hold_if_alike(
             if array.dtype is not dtype or array.shape != shape or not array.flags.carray:
                 return False
         elif (
-            type(array) is device.array_type
+            type(array) is own
             and array._dtype is dtype
             and array._shape == shape
             and array._device is device
-            and device.kind != "cpu"  # its arrays are passed on as numpy views
+            and (hold := array.memory.hold_while_open) is not None
         ):
-            held.append(array.memory.held())
+            held.append(hold)
         else:
             return False
     return True
@@ -52,16 +53,16 @@ def overlaps(targets: Sequence[Any], others: Sequence[Any] = ()) -> list[tuple[i
 
     The places of ``others`` follow those of ``targets``. ``None`` overlaps nothing.
     """
-    arrays, count = [*targets, *others], len(targets)
+    arrays, count = [*targets, *others] if others else targets, len(targets)
     on_host: list[int] = []
     on_device: list[_Span] = []
     place = 0
     for array in arrays:
         if type(array) is ndarray:
             on_host.append(place)
-        elif array is not None and array._nbytes:
+        elif array is not None and (nbytes := array._nbytes):
             start = array.memory.ptr + array.offset
-            on_device.append((start, start + array._nbytes, place))
+            on_device.append((start, start + nbytes, place))
         place += 1  # noqa: SIM113
     found: list[tuple[int, int]] = []
     on_device.sort()

@@ -75,7 +75,7 @@ class Resource:
         self.__parent = parent
         self.__owners: dict[int, Resource] = {}
         self.__dependents: _Registry = {}
-        self.__hold: Hold | None = Hold()
+        self.hold_while_open: Hold | None = Hold()
         self.holds: list[None] = []  # one for each child, and each ``hold`` that has not ended
         reference = weakref.ref(self)
         if parent is not None:
@@ -102,9 +102,9 @@ class Resource:
             if self.__dependents:
                 _close_all(self.__dependents)
         finally:
-            if self.__hold is not None:
-                self.__last_hold = weakref.ref(self.__hold)
-                self.__hold = None
+            if self.hold_while_open is not None:
+                self.__last_hold = weakref.ref(self.hold_while_open)
+                self.hold_while_open = None
             self.__release_if_free()
 
     def close_when_empty(self) -> None:
@@ -126,13 +126,13 @@ class Resource:
 
     def held(self) -> Hold:
         """Return what puts off the release, as for a ``with`` block. Raises if this is closed."""
-        if self.closed or self.__hold is None:
+        if self.closed or self.hold_while_open is None:
             raise self.closed_error()
-        return self.__hold
+        return self.hold_while_open
 
     def hold(self) -> None:
         """Put off the release beyond this call, until a ``drop``. Raises if this is closed."""
-        if not self.closed and (hold := self.__hold) is not None:
+        if not self.closed and (hold := self.hold_while_open) is not None:
             self.holds += (None,)
             del hold  # it has kept another thread from releasing this meanwhile
         else:
@@ -144,7 +144,7 @@ class Resource:
         self.__release_if_free()
 
     def __release_if_free(self) -> None:
-        if self.__hold is not None:
+        if self.hold_while_open is not None:
             return
         if (hold := self.__last_hold()) is not None:
             _waiting[self.__key] = weakref.ref(hold, self.__release_after_call)

@@ -45,7 +45,7 @@ class Tensors:
         known = iter(shapes or ())
         self.forms: list[Form] = [(info.dtype, next(known, None)) for info in self.infos]
 
-    def in_order(self, given: Any, *, partial: bool = False) -> list[Any]:
+    def in_order(self, given: Any, partial: bool = False) -> list[Any]:
         """Return one value per tensor. With ``partial``, ``None`` stands for one left out."""
         names, kind = self.names, type(given)
         if kind is dict and len(given) == len(names):
@@ -53,9 +53,11 @@ class Tensors:
                 return [given[names[0]]] if len(names) == 1 else [given[name] for name in names]
             except KeyError:
                 pass
+        elif kind is list and len(given) == len(names):
+            return [*given]
         if kind is ndarray:
             values = [given]
-        elif kind is list or isinstance(given, (list, tuple)):
+        elif isinstance(given, (list, tuple)):
             values = [*given]
         elif isinstance(given, Mapping):
             self._check_names(given, partial)

@@ -223,7 +223,7 @@ class Backend(SerialResource, ABC):
             if isinstance(value, MethodType) and value.__self__ is self:
                 value = MethodType(value.__func__, twin)
             is_cached = isinstance(getattr(type(self), name, None), cached_property)
-            is_ownership = name == "closed" or name.startswith("_Resource__")
+            is_ownership = name in ("closed", "hold_while_open") or name.startswith("_Resource__")
             if not (is_cached or is_ownership):
                 object.__setattr__(twin, name, value)
         return twin
@@ -251,7 +251,9 @@ class Backend(SerialResource, ABC):
                 else:
                     spared = () if self.may_write_over_inputs else arrays
                     targets = Targets(self._outputs, out, spared, on_device, held)
-                    results = targets.fill(run(arrays, targets.direct))
+                    results = run(arrays, targets.direct)
+                    if results is not targets.given:
+                        results = targets.fill(results)
                     if on_device and results is not targets.given:
                         results = list(map(self._keep_on_device, results, targets.given))
                 return self._outputs.by_name(results)

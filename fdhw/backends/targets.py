@@ -7,7 +7,6 @@ from operator import is_
 from typing import Any
 
 import numpy as np
-from numpy import ndarray
 
 from fdhw.arrays import DeviceArray
 from fdhw.backends.arguments import Array, Outputs
@@ -35,9 +34,10 @@ class Targets:
     ) -> None:
         """Check ``out``. A backend is kept from writing over any of ``inputs``."""
         self._outputs, self._on_device = outputs, on_device
-        self.given = self._arrays = self.direct = given = outputs.in_order(out, partial=True)
+        self.given = self._arrays = self.direct = given = outputs.in_order(out, True)
+        if_all_on_device = len(held) + len(given)
         if not hold_if_alike(given, outputs.forms, outputs.device, held) or (
-            on_device and ndarray in map(type, given)
+            on_device and len(held) != if_all_on_device
         ):
             self._adopt(held)
         if inputs or len(given) > 1:

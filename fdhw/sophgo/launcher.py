@@ -125,11 +125,13 @@ class Launch:
     def __init__(self, launcher: Launcher, shapes: Sequence[Shape], stage: Stage) -> None:
         link, network = launcher.link, launcher.network
         self._launcher, self._card = launcher, link.card
-        self._staging, self._null = launcher.staging, link.ffi.NULL
+        self._staging = launcher.staging
         self._launch, self._address_of = link.card.shim.fdhw_sophgo_launch, link.ffi.from_buffer
         self._flags = _AFTER_OTHERS * launcher.runtime.has_one_scratch
         self._fixed = network.fixed_outputs
         tensors = stage.inputs + stage.outputs
+        self._nulls = [link.ffi.NULL] * len(tensors)
+        self._no_hosts = link.ffi.new("void *[]", self._nulls)  # which a call need not convert
         self._ports, planned = [], []
         for tensor, shape in zip(
             tensors, [*shapes, *(t.shape for t in stage.outputs)], strict=True
@@ -167,19 +169,14 @@ class Launch:
 
     def enqueue(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
         """Launch, and return the results on the device without waiting for them."""
-        flags = 0
-        for array in inputs:
-            if type(array) is ndarray:
-                flags = self._launcher.free_slot() * _STAGING
-                break
         if not self._fixed:
             rooms = list(map(self._room_for, range(len(out)), out))
-            self._start([*inputs, *rooms], flags)
+            self._start([*inputs, *rooms], 0)
             return list(map(self._trimmed, rooms, self._true_shapes(), out))
-        results: list[Array] = []
-        for target in out:
-            results.append(self._room_for(len(results), None) if target is None else target)
-        self._start([*inputs, *results], flags)
+        results: Sequence[Any] = out
+        if None in out:
+            results = [self._room_for(n, None) if x is None else x for n, x in enumerate(out)]
+        self._start([*inputs, *results], 0)
         return results
 
     def _run_varying(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> list[Array]:
@@ -241,19 +238,22 @@ class Launch:
 
     def _start(self, tensors: list[Any], flags: int) -> None:
         """Launch on host arrays, device arrays and ``None``, which leaves a result in staging."""
-        staging, null = self._staging[flags // _STAGING], self._null
-        hosts: list[object] = []
+        hosts = self._no_hosts
         addresses: list[int] = []
         on_device = False
         for array in tensors:
             if type(array) is DeviceArray:
                 addresses.append(array.memory.ptr + array.offset)
-                hosts.append(null)
                 on_device = True
             else:
-                place = len(hosts)
-                addresses.append(staging[place] or self._stage(flags // _STAGING, place))
-                hosts.append(null if array is None else self._address_of(array))
+                if hosts is self._no_hosts:
+                    hosts = self._nulls.copy()
+                    slot = 0 if flags & _WAIT else self._launcher.free_slot()
+                    flags |= slot * _STAGING
+                place = len(addresses)
+                addresses.append(self._staging[slot][place] or self._stage(slot, place))
+                if array is not None:
+                    hosts[place] = self._address_of(array)
         if on_device:
             flags |= _AFTER_OTHERS  # other cores may be using the same memory
             if self._card.mapped or self._launcher.alignment > 1:
