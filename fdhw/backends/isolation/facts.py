@@ -16,7 +16,7 @@ from fdhw.info import TensorInfo
 from fdhw.shapes import Shape
 
 # What the base classes set on an instance. A stand-in has its own.
-_BOOKKEEPING = {"call_lock", "closes_when_unused", "holds", "space"}
+_BOOKKEEPING = {"call_lock", "closes_when_unused", "hold_while_open", "holds", "space"}
 
 
 class Declaration(NamedTuple):
