@@ -70,6 +70,11 @@ INLINE size_t split(char *const planes[3], const char *pixels, size_t count, uin
     size_t done = 0;
     for (; done + 32 <= count * size; done += 32, pixels += 96) {
         __m256i parts[3] = {load_part(pixels), load_part(pixels + 16), load_part(pixels + 32)};
+        /* Four streams are more than the processor's own prefetching keeps up with. */
+        for (int c = 0; c < 3; c++) {
+            __builtin_prefetch((const void *)((uintptr_t)planes[c] + done + 1024), 1);
+            __builtin_prefetch((const void *)((uintptr_t)pixels + 32 * c + 3072));
+        }
         split_channel(first + done, parts, 0, size);
         split_channel(second + done, parts, 1, size);
         split_channel(third + done, parts, 2, size);
