@@ -55,7 +55,7 @@ def _compile(model: str, output: str, options: Mapping[str, Any]) -> Report:
     with cast(PorosBackend, open_model(model, options)) as compiled:
         compiled.save(output)
         plan, device = compiled.plan, str(compiled.device)
-    report = _written(output, time.perf_counter() - start, plan=plan)
+    report = _written(output, Path(output).stat().st_size, time.perf_counter() - start, plan=plan)
     rows = [
         (each.engine, counted(each.operators, "operator"), each.reason) for each in plan.segments
     ]
@@ -75,11 +75,10 @@ def _build_engine(model: str, output: str, options: Mapping[str, Any]) -> Report
     seconds = time.perf_counter() - start
     with atomic_write(output) as file:
         file.write(engine)
-    return _written(output, seconds, tensorrt=builder)
+    return _written(output, len(engine), seconds, tensorrt=builder)
 
 
-def _written(path: str, seconds: float, **details: object) -> Report:
-    nbytes = Path(path).stat().st_size
+def _written(path: str, nbytes: int, seconds: float, **details: object) -> Report:
     return Report(
         {"path": path, "nbytes": nbytes, "seconds": seconds, **details},
         [f"Wrote {path} ({size_text(nbytes)}) in {time_text(seconds)}"],

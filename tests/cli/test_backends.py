@@ -34,6 +34,7 @@ def test_an_engine_is_built_inspected_run_and_timed(cli):
         shutil.copy(ONNX, "m.onnx")
         report = cli.json("build", "m.onnx", *RANGE)
         assert report["nbytes"] == Path("m.engine").stat().st_size
+        assert cli.json("build", "m.onnx", *RANGE, "-o", "/dev/null")["nbytes"] == report["nbytes"]
         network = cli.json("inspect", "m.engine")["networks"]["main"]
         assert network["stages"] == [{"image": [16, 1, 8, 8]}]
         assert cli.json("bench", "m.engine")["input_shapes"] == {"image": [4, 1, 8, 8]}

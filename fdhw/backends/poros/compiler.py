@@ -165,8 +165,7 @@ def _faster(job: Job, side: TorchSide, found: EnginePlan) -> Compiled:
 
     def run(runner: PlanRunner) -> None:
         for arrays in side.prewarm.sets:
-            runner.prepare([array.shape for array in arrays])
-            runner.infer(arrays, [None] * len(side.reference.structure.names))
+            runner.run(arrays, len(side.reference.structure.names))
 
     with ExitStack() as rivals:
         rivals.callback(found.runner.close)

@@ -114,8 +114,7 @@ def _in_pieces(side: TorchSide, target: Target, pieces: Partitioned) -> EnginePl
         undo.callback(runner.close)
         try:
             for arrays in side.prewarm.sets:
-                runner.prepare([array.shape for array in arrays])
-                runner.infer(arrays, [None] * len(side.reference.structure.names))
+                runner.run(arrays, len(side.reference.structure.names))
         except ModelError as error:
             raise NotPossibleError(f"torch cannot run the graph around it: {error}") from error
         runner = runner.clone(stream)  # prewarming must not count in a module's state

@@ -24,6 +24,11 @@ class PlanRunner(ABC):
         """See ``Backend.on_enqueue``."""
         return self.infer(inputs, out)
 
+    def run(self, inputs: Sequence[Array], outputs: int) -> Sequence[Array]:
+        """Prepare for ``inputs`` and infer, for a model that has that many ``outputs``."""
+        self.prepare([array.shape for array in inputs])
+        return self.infer(inputs, [None] * outputs)
+
     def synchronize(self) -> None:  # noqa: B027
         """Wait for what ``enqueue`` started."""
 

@@ -82,8 +82,7 @@ class EngineRunner(PlanRunner):
         """Run every set until it counts as repeated, and return the results."""
         results = []
         for arrays in sets:
-            self.prepare([array.shape for array in arrays])
-            self.infer(arrays, self.no_targets)
+            self.run(arrays, len(self.no_targets))
             results.append(on_host(self.infer(arrays, self.no_targets)))
         return results
 

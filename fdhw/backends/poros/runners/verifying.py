@@ -152,14 +152,12 @@ class VerifiedRunner(PlanRunner):
         return self._sure
 
     def _first_call(self, inputs: Sequence[Array]) -> Sequence[Array]:
-        def run(runner: PlanRunner) -> Sequence[Array]:
-            runner.prepare([array.shape for array in inputs])
-            return runner.infer(inputs, [None] * len(self._verifier.names))
+        outputs = len(self._verifier.names)
 
         def fast() -> Sequence[Array]:
             self._original.check_guards(inputs)
-            return run(self.fast)
+            return self.fast.run(inputs, outputs)
 
         return self._verifier.first_call(
-            self._key(inputs), fast, lambda: run(self._opened_sure()), on_host
+            self._key(inputs), fast, lambda: self._opened_sure().run(inputs, outputs), on_host
         )
