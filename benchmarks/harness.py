@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import os
 import platform
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -28,17 +29,17 @@ def race(
 ) -> dict[str, float]:
     """Return each contender's median seconds per call.
 
-    They take turns, in rotating order, so that drift in the machine's speed reaches all alike.
-    The first round is a warm-up. A ``rest`` before each turn, in seconds, lets the last contender's
-    threads stop spinning.
+    They take turns, so that drift in the machine's speed reaches all alike, and in shuffled order,
+    so that none always follows the same one. The first round is a warm-up. A ``rest`` before each
+    turn, in seconds, lets the last contender's threads stop spinning.
     """
     if REHEARSAL:
         calls = rounds = 1
     names = list(contenders)
     samples: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range(rounds + 1):
-        first = turn % len(names)
-        for name in names[first:] + names[:first]:
+    chance = random.Random(0)
+    for _ in range(rounds + 1):
+        for name in chance.sample(names, len(names)):
             step = contenders[name]
             if rest:
                 time.sleep(rest)

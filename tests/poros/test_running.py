@@ -387,6 +387,24 @@ def test_direct_kernels_serve_only_the_shapes_that_torch_picks_them_for(digits_s
             assert not np.shares_memory(first, second)
 
 
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.rows, self.head = nn.Conv2d(1, 2, 3), nn.Linear(6, 6), nn.Linear(72, 3)
+
+    def forward(self, x):
+        y = self.conv(x)
+        return self.head(self.rows(y.relu() + y).flatten(1))
+
+
+def test_direct_kernels_spare_a_result_that_is_used_twice_and_a_linear_layer_over_rows():
+    module, x = Residual().eval(), ramp(1, 1, 8, 8)
+    with load(scripted(module), prewarm=[(x,)], engine="torch") as model:
+        result = only(model.infer(x))
+        assert model._runner._chosen.variant.direct_kernels
+    np.testing.assert_allclose(result, module(torch.from_numpy(x)).detach(), atol=1e-5)
+
+
 def test_a_subclass_counts_on_every_call_and_in_clones():
     class Plus(fdhw.PorosBackend):
         def on_infer(self, inputs, out):

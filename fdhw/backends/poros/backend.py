@@ -8,6 +8,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -37,6 +38,8 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
     from fdhw.backends.poros.job import Compiled, Job
+
+_form_of = attrgetter("shape", "dtype")
 
 
 class PorosBackend(Backend):
@@ -137,12 +140,18 @@ class PorosBackend(Backend):
     def on_infer(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
         if self._longs:
             self._check_longs(inputs)
-        return self._noted(self._runner.infer(inputs, out))
+        results: Sequence[Array] = self._runner.infer(inputs, out)
+        if [*map(_form_of, results)] != self._last_results:
+            self._note(results)
+        return results
 
     def on_enqueue(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
         if self._longs:
             self._check_longs(inputs)
-        return self._noted(self._runner.enqueue(inputs, out))
+        results: Sequence[Array] = self._runner.enqueue(inputs, out)
+        if [*map(_form_of, results)] != self._last_results:
+            self._note(results)
+        return results
 
     def on_synchronize(self) -> None:
         if self._runner is not None:
@@ -260,14 +269,12 @@ class PorosBackend(Backend):
             values = array.numpy() if isinstance(array, DeviceArray) else array
             check_fits_int32(values, self.declared_tensors.inputs.labels[place])
 
-    def _noted(self, results: Sequence[Array]) -> Sequence[Array]:
-        forms = [(result.shape, result.dtype) for result in results]
-        if forms != self._last_results:
-            self._last_results = forms
-            self._seen_outputs = tuple(
-                _widened(info, *form) for info, form in zip(self._seen_outputs, forms, strict=True)
-            )
-        return results
+    def _note(self, results: Sequence[Array]) -> None:
+        forms = [*map(_form_of, results)]
+        self._seen_outputs = tuple(
+            _widened(info, *form) for info, form in zip(self._seen_outputs, forms, strict=True)
+        )
+        self._last_results = forms
 
 
 def _import_torch() -> None:

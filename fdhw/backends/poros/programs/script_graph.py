@@ -78,7 +78,7 @@ def use_channels_last(graph: torch.Graph) -> None:
 
 
 def use_direct_kernels(graph: torch.Graph) -> None:
-    """Call the kernel that torch picks for a small convolution on the CPU, without the picking."""
+    """Call the kernels that torch picks for a small network on the CPU, without the picking."""
     replaced = False
     for node in [node for node in nodes(graph) if node.kind() in _CONVOLUTIONS]:
         names = [each.name for each in torch._C.parse_schema(node.schema()).arguments]
@@ -96,6 +96,15 @@ def use_direct_kernels(graph: torch.Graph) -> None:
             replaced = True
     if not replaced:
         raise NotPossibleError("there is no plain 2-D convolution")
+    for node in graph.findAllNodes("aten::relu"):
+        x = node.input()
+        if x.node().kind() == "aten::_slow_conv2d_forward" and len(x.uses()) == 1:
+            _replace(graph, node, "aten::relu_", [x])
+    for node in graph.findAllNodes("aten::linear"):
+        x, weight, bias = node.inputs()
+        if _is_flattened(x) and all(torch.is_tensor(each.toIValue()) for each in (weight, bias)):
+            rest = [_constant(graph, each, node) for each in (weight.toIValue().t(), 1, 1)]
+            _replace(graph, node, "aten::addmm", [bias, x, *rest])
 
 
 def follow_global_flags(graph: torch.Graph) -> None:
@@ -202,6 +211,11 @@ def _is_number(value: object) -> bool:
     """A traced Python number stays on the host, or arithmetic on sizes would wait for the GPU."""
     wide = torch.int64, torch.float64
     return isinstance(value, Tensor) and not value.dim() and value.dtype in wide
+
+
+def _is_flattened(value: torch.Value) -> bool:
+    node = value.node()
+    return node.kind() == "aten::flatten" and [x.toIValue() for x in node.inputs()][1:] == [1, -1]
 
 
 def _is_image_weight(weight: Tensor) -> bool:
