@@ -1,8 +1,7 @@
 """Drive inference accelerators from plain Python."""
 
-import importlib
 import logging
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fdhw import dtypes
 from fdhw.arrays import DeviceArray, Memory
@@ -20,6 +19,7 @@ from fdhw.errors import (
     UnavailableError,
 )
 from fdhw.info import DeviceInfo, ModelInfo, NetworkInfo, Quantization, TensorInfo
+from fdhw.lazy import exports
 from fdhw.sources import Source
 
 if TYPE_CHECKING:
@@ -81,32 +81,16 @@ __all__ = [
 ]
 
 # Imported on first use, so that `import fdhw` costs little more than `import numpy`.
-_LAZY_PACKAGES = ("cuda", "paddle_mobile", "sophgo", "testing")
-_LAZY_NAMES = {
-    "Backend": "fdhw.backends.base",
-    "BenchmarkResult": "fdhw.backends.timing",
-    "Placement": "fdhw.preprocess",
-    "Pool": "fdhw.backends.pool",
-    "Predictor": "fdhw.backends.predictor",
-    "Preprocess": "fdhw.preprocess",
-    "ShapeFit": "fdhw.ranges",
-    "ShapeRange": "fdhw.ranges",
-    "inspect": "fdhw.backends.registry",
-    "load": "fdhw.backends.registry",
-    **{backend.class_name: backend.package for backend in BACKENDS.values()},
+_LAZY = {
+    ".backends.base": ["Backend"],
+    ".backends.pool": ["Pool"],
+    ".backends.predictor": ["Predictor"],
+    ".backends.registry": ["inspect", "load"],
+    ".backends.timing": ["BenchmarkResult"],
+    ".preprocess": ["Placement", "Preprocess"],
+    ".ranges": ["ShapeFit", "ShapeRange"],
+    **{backend.package: [backend.class_name] for backend in BACKENDS.values()},
 }
+__getattr__, __dir__ = exports(globals(), _LAZY, ("cuda", "paddle_mobile", "sophgo", "testing"))
 
 logging.getLogger("fdhw").addHandler(logging.NullHandler())
-
-
-def __getattr__(name: str) -> Any:
-    if name in _LAZY_PACKAGES:
-        return importlib.import_module(f"fdhw.{name}")
-    if name in _LAZY_NAMES:
-        value = globals()[name] = getattr(importlib.import_module(_LAZY_NAMES[name]), name)
-        return value
-    raise AttributeError(f"module 'fdhw' has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})

@@ -7,6 +7,7 @@ from math import prod
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fdhw import casting
 from fdhw.dtypes import as_dtype
@@ -17,7 +18,6 @@ from fdhw.resources import Resource
 from fdhw.shapes import Shape, reshaped, select, select_rows
 
 if TYPE_CHECKING:
-    from numpy.typing import DTypeLike
     from typing_extensions import Self
 
     from fdhw.device import Device

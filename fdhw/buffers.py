@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fdhw.arrays import DeviceArray
 from fdhw.dtypes import as_dtype
@@ -16,8 +17,6 @@ from fdhw.resources import Resource
 from fdhw.shapes import ShapeLike, as_shape, byte_size
 
 if TYPE_CHECKING:
-    from numpy.typing import DTypeLike
-
     from fdhw.device import Device
 
 

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import ctypes
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fdhw.arrays import DeviceArray, Memory
 from fdhw.device import Device
 from fdhw.errors import InputError, OutOfMemoryError
 from fdhw.host import HostArray
 from fdhw.options import integer
-
-if TYPE_CHECKING:
-    from numpy.typing import DTypeLike
 
 
 class _HostMemory(Memory):

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fdhw.arrays import DeviceArray, Memory
 from fdhw.buffers import Buffer
@@ -20,7 +21,6 @@ from fdhw.resources import Resource
 from fdhw.shapes import MAX_BYTES, Shape, ShapeLike, as_shape, byte_size
 
 if TYPE_CHECKING:
-    from numpy.typing import DTypeLike
     from typing_extensions import Self
 
 

@@ -6,14 +6,12 @@ import operator
 import sys
 from collections.abc import Mapping
 from functools import cache
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fdhw.errors import InputError, UnavailableError
-
-if TYPE_CHECKING:
-    from numpy.typing import DTypeLike
 
 __all__ = ["DLPACK", "FASTDEPLOY", "FLUID", "PADDLE2ONNX", "SOPHGO", "TENSORRT", "TORCH"]
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -21,15 +23,23 @@ def as_host_array(value: Any, what: str) -> HostArray:
     """Return ``value`` as a plain ndarray, in whatever layout it has. ``what`` names it."""
     if type(value) is np.ndarray:
         return value
-    try:
+    with reading(value, what):
         return _view(value)
+
+
+@contextmanager
+def reading(value: object, what: str) -> Iterator[None]:
+    """Blame the array ``what`` for a failure to get at it, which its library may spell any way."""
+    try:
+        yield
     except InputError as error:
         raise InputError(f"{what}: {error}") from None
-    except Error:
+    except (Error, MemoryError):
         raise
-    except Exception as error:  # raised by another library's export, so of any type
+    except Exception as error:
         pass_on(error)
-        raise InputError(f"{what}: a {type(value).__name__} could not be read: {error}") from error
+        kind = type(value).__name__
+        raise InputError(f"{what}: a {kind} could not be read: {error!r}") from error
 
 
 def cleaned(array: HostArray, dtype: np.dtype[Any]) -> HostArray:

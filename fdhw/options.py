@@ -40,16 +40,18 @@ def integer(name: str, value: Any, minimum: int = 0, maximum: int | None = None)
     return number
 
 
-def check_keywords(function: Callable[..., object], given: Iterable[str], what: str) -> None:
-    """Refuse any name in ``given`` that is not a keyword-only parameter of ``function``."""
-    if not given:
-        return
+def keywords_of(function: Callable[..., object]) -> list[str] | None:
+    """Return a function's keyword-only parameters, or ``None`` if it takes any keyword."""
     parameters = inspect.signature(function).parameters.values()
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
-        return
-    known = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+        return None
+    return [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+
+
+def check_keywords(function: Callable[..., object], given: Iterable[str], what: str) -> None:
+    """Refuse any name in ``given`` that is not a keyword-only parameter of ``function``."""
     for name in given:
-        if name not in known:
+        if (known := keywords_of(function)) is not None and name not in known:
             raise InputError(f"{what} has no option {name!r}; it has {', '.join(known) or 'none'}")
 
 

@@ -66,6 +66,11 @@ class Source:
             check_descriptors(error)
             raise ModelError(f"cannot read {self}: {error.strerror}") from error
 
+    def as_bytes(self) -> bytes:
+        """Return the content as bytes that no later change to the file or buffer can reach."""
+        view = self.content()
+        return view.obj if type(view.obj) is bytes and len(view.obj) == len(view) else bytes(view)
+
     def __str__(self) -> str:
         if self.path is not None:
             return self._name

@@ -59,9 +59,7 @@ class PackedSource(NamedTuple):
         if source.path is not None:
             return cls(dumps(str(source.path), "the path"), True)
         if source.data is not None:
-            whole = source.data.obj  # bytes cannot change, so they need no copy
-            is_all = type(whole) is bytes and len(whole) == len(source.data)
-            return cls(bytes(whole if is_all else source.data), False)
+            return cls(source.as_bytes(), False)
         if saved := _saved_by_torch(source.object):
             return cls(saved, False)
         return cls(dumps(source.object, str(source)), True)

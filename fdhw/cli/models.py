@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +10,7 @@ from fdhw.backends import registry
 from fdhw.cli import flags
 from fdhw.cli.array_files import read_prewarm_set
 from fdhw.cli.simulator import install_on_first_use
+from fdhw.options import keywords_of
 
 # These belong to ``fdhw.load``, so every backend has them.
 _LOAD_OPTIONS = ("backend", "isolate", "timeout")
@@ -25,12 +25,8 @@ def backend_of(path: str, options: Mapping[str, Any]) -> type[fdhw.Backend]:
 
 def has_option(backend: type[fdhw.Backend], keyword: str) -> bool:
     """Tell whether ``fdhw.load`` takes ``keyword`` for this backend."""
-    parameters = inspect.signature(backend).parameters.values()
-    return keyword in _LOAD_OPTIONS or any(
-        parameter.kind is parameter.VAR_KEYWORD
-        or (parameter.kind is parameter.KEYWORD_ONLY and parameter.name == keyword)
-        for parameter in parameters
-    )
+    known = keywords_of(backend)
+    return known is None or keyword in (*_LOAD_OPTIONS, *known)
 
 
 def open_model(path: str, options: Mapping[str, Any]) -> fdhw.Backend:

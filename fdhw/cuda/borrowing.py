@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,8 +15,8 @@ from fdhw.cuda.memory import BorrowedMemory
 from fdhw.cuda.peers import DEFAULT_STREAM, PeerStream, checked_handle
 from fdhw.cuda.runtime import LEGACY_STREAM, PER_THREAD_STREAM, Runtime, refuse_in_capture
 from fdhw.dtypes import as_dtype
-from fdhw.errors import Error, InputError
-from fdhw.interrupts import pass_on
+from fdhw.errors import InputError
+from fdhw.host import reading
 from fdhw.options import integer
 from fdhw.shapes import as_shape
 
@@ -28,7 +26,7 @@ if TYPE_CHECKING:
 
 def gpu_index(value: Any, runtime: Runtime, what: str) -> int | None:
     """Return which GPU another library's array is on, or ``None`` if it is on none."""
-    with _reading(value, what):
+    with reading(value, what):
         if _has_dlpack(value):
             kind, index = value.__dlpack_device__()
             return int(index) if kind in (dlpack.CUDA, dlpack.CUDA_MANAGED) else None
@@ -44,7 +42,7 @@ def borrow(device: Device, value: Any, what: str, *, write: bool, copy: bool) ->
 
     With ``copy``, one that cannot be used where it lies is copied instead of being refused.
     """
-    with _reading(value, what):
+    with reading(value, what):
         if _has_dlpack(value):
             kind, index = value.__dlpack_device__()
             if kind not in (dlpack.CUDA, dlpack.CUDA_MANAGED):
@@ -69,20 +67,6 @@ def borrow(device: Device, value: Any, what: str, *, write: bool, copy: bool) ->
                 "C-contiguous and aligned, so it cannot be borrowed; make it so, or use upload()"
             )
         return _gathered(device, foreign, stream)
-
-
-@contextmanager
-def _reading(value: object, what: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{what}: {error}") from None
-    except (Error, MemoryError):
-        raise
-    except Exception as error:  # raised by another library's export, so of any type
-        pass_on(error)
-        kind = type(value).__name__
-        raise InputError(f"{what}: a {kind} could not be borrowed: {error!r}") from error
 
 
 def _has_dlpack(value: object) -> bool:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fdhw import device as core
 from fdhw.arrays import DeviceArray, Memory
@@ -28,11 +30,6 @@ from fdhw.host import HostArray, cleaned
 from fdhw.info import DeviceInfo
 from fdhw.options import flag, integer
 from fdhw.shapes import MAX_RANK, Shape, ShapeLike, as_shape
-
-if TYPE_CHECKING:
-    import os
-
-    from numpy.typing import DTypeLike
 
 _MOST_CACHED_BYTES = 2**31
 

@@ -9,6 +9,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fdhw.arrays import DeviceArray, as_writable_array
 from fdhw.cuda.arrays import CudaArray
@@ -24,8 +25,6 @@ from fdhw.resources import Resource
 from fdhw.shapes import ShapeLike, as_shape
 
 if TYPE_CHECKING:
-    from numpy.typing import DTypeLike
-
     from fdhw.cuda.device import Device
 
 _memory_of = attrgetter("memory")

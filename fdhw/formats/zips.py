@@ -48,20 +48,13 @@ def first_name(source: Source) -> str | None:
 def opened(source: Source, name: object = None) -> Iterator[zipfile.ZipFile]:
     """Open ``source``. A failure to make sense of it inside the block means that it is damaged."""
     try:
-        with zipfile.ZipFile(source.path or io.BytesIO(as_bytes(source))) as archive:
+        with zipfile.ZipFile(source.path or io.BytesIO(source.as_bytes())) as archive:
             yield archive
     except (ModelError, MemoryError):
         raise
     except (*_DAMAGE, Error) as error:
         pass_on(error)
         raise ModelError(f"{name or source} is damaged or cut short: {error}") from error
-
-
-def as_bytes(source: Source) -> bytes:
-    """Return the content as bytes that no later change to the file or buffer can reach."""
-    view = source.content()
-    whole = view.obj
-    return whole if type(whole) is bytes and len(whole) == len(view) else bytes(view)
 
 
 def read_text(archive: zipfile.ZipFile, name: str) -> bytes:

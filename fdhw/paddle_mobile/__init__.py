@@ -5,24 +5,15 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from fdhw.info import DeviceInfo
+from fdhw.lazy import exports
 
 if TYPE_CHECKING:
     from fdhw.paddle_mobile.net import Net
 
 __all__ = ["Net", "devices"]
 
-
-def __getattr__(name: str) -> object:
-    # Listing devices, options or formats needs none of the rules that ``Net`` brings along.
-    if name == "Net":
-        from fdhw.paddle_mobile.net import Net
-
-        return Net
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+# Listing devices, options or formats needs none of the rules that ``Net`` brings along.
+__getattr__, __dir__ = exports(globals(), {".net": ["Net"]})
 
 
 def devices() -> list[DeviceInfo]:

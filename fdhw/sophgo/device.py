@@ -6,6 +6,8 @@ import ctypes
 import os
 from typing import TYPE_CHECKING, cast
 
+from numpy.typing import DTypeLike
+
 from fdhw import arrays, device
 from fdhw.dtypes import as_dtype
 from fdhw.errors import DriverError, InputError, UnavailableError
@@ -20,8 +22,6 @@ from fdhw.sophgo.link import Link, device_count
 from fdhw.sophgo.sdk import CData
 
 if TYPE_CHECKING:
-    from numpy.typing import DTypeLike
-
     from fdhw.preprocess.recipe import Recipe
     from fdhw.sophgo.pictures import ChipPainter
 

@@ -9,8 +9,6 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -41,8 +39,15 @@ def install(wheel: str | os.PathLike[str] | None, *, progress: bool) -> Path:
     root = simulator.root()
     if simulator.installed():
         return root
+    lock = filelock.FileLock(f"{root}.lock")
     try:
-        with _only_installer(root, progress):
+        root.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            turn = lock.acquire(blocking=False)
+        except filelock.Timeout:
+            _say("Waiting for another installation to finish", progress)
+            turn = lock.acquire()
+        with turn:
             if not simulator.installed():
                 _install_alone(root, wheel, progress)
     except OSError as error:
@@ -52,21 +57,6 @@ def install(wheel: str | os.PathLike[str] | None, *, progress: bool) -> Path:
             "FDHW_CACHE_DIR chooses another place."
         ) from error
     return root
-
-
-@contextmanager
-def _only_installer(root: Path, progress: bool) -> Iterator[None]:
-    root.parent.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(f"{root}.lock")
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        _say("Waiting for another installation to finish", progress)
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _install_alone(root: Path, wheel: str | os.PathLike[str] | None, progress: bool) -> None:

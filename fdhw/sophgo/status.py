@@ -10,22 +10,8 @@ from fdhw.interrupts import pass_on
 
 NO_MEMORY = 5
 
-_NAMES = dict(
-    enumerate(
-        (
-            "BM_SUCCESS",
-            "BM_ERR_DEVNOTREADY",
-            "BM_ERR_FAILURE",
-            "BM_ERR_TIMEOUT",
-            "BM_ERR_PARAM",
-            "BM_ERR_NOMEM",
-            "BM_ERR_DATA",
-            "BM_ERR_BUSY",
-            "BM_ERR_NOFEATURE",
-            "BM_NOT_SUPPORTED",
-        )
-    )
-)
+_ERRORS = ("DEVNOTREADY", "FAILURE", "TIMEOUT", "PARAM", "NOMEM", "DATA", "BUSY", "NOFEATURE")
+_NAMES = dict(enumerate([*(f"BM_ERR_{name}" for name in _ERRORS), "BM_NOT_SUPPORTED"], 1))
 
 
 def failure(function: str, status: int | None, detail: str = "") -> DriverError:

@@ -1,7 +1,8 @@
 """Test with no hardware: stub libraries that are stricter than the vendors' own."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from fdhw.lazy import exports
 
 if TYPE_CHECKING:
     from fdhw.testing.bmodel_writer import bmodel
@@ -35,33 +36,19 @@ __all__ = [
     "stub_tensorrt",
 ]
 
-# Each name's module, imported on first use: some need pytest, hypothesis or ONNX.
-_MODULES = {
-    "Allocation": "records",
-    "BackendContract": "contract",
-    "Call": "records",
-    "Fault": "sweep",
-    "Recording": "recording",
-    "Stub": "stub",
-    "StubViolation": "records",
-    "Subject": "subject",
-    "bmodel": "bmodel_writer",
-    "engine": "tensorrt.plans",
-    "fault_sweep": "sweep",
-    "stub_cuda": "cuda",
-    "stub_paddle_mobile": "paddle_mobile",
-    "stub_sophgo": "sophgo",
-    "stub_tensorrt": "tensorrt_stub",
+# Imported on first use, since some need pytest, hypothesis or ONNX.
+_LAZY = {
+    ".bmodel_writer": ["bmodel"],
+    ".contract": ["BackendContract"],
+    ".cuda": ["stub_cuda"],
+    ".paddle_mobile": ["stub_paddle_mobile"],
+    ".recording": ["Recording"],
+    ".records": ["Allocation", "Call", "StubViolation"],
+    ".sophgo": ["stub_sophgo"],
+    ".stub": ["Stub"],
+    ".subject": ["Subject"],
+    ".sweep": ["Fault", "fault_sweep"],
+    ".tensorrt.plans": ["engine"],
+    ".tensorrt_stub": ["stub_tensorrt"],
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name in _MODULES:
-        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
-    if name in ("process", "strategies"):
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+__getattr__, __dir__ = exports(globals(), _LAZY, ("process", "strategies"))

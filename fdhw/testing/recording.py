@@ -17,25 +17,16 @@ from fdhw.backends.base import Backend
 from fdhw.dtypes import as_dtype
 from fdhw.errors import InputError, ModelError
 from fdhw.files import atomic_write
+from fdhw.formats import zips
 from fdhw.host import HostArray, as_host_array, cleaned
 from fdhw.shapes import as_shape
+from fdhw.sources import Source
 
 Arrays = dict[str, HostArray]
 
 _FORMAT, _VERSION = "fdhw recording", 1
 _INDEX = "recording.json"
 _ROLES = ("inputs", "outputs")
-# What zipfile and json raise on damage, and what an index of the wrong form leads to.
-_DAMAGE = (
-    zipfile.BadZipFile,
-    EOFError,
-    OSError,
-    OverflowError,
-    RuntimeError,
-    LookupError,
-    TypeError,
-    ValueError,
-)
 
 
 class Recording:
@@ -115,16 +106,10 @@ class Recording:
         if not os.path.isfile(path):
             raise ModelError(f"there is no recording at {path}")
         recording = cls()
-        try:
-            with zipfile.ZipFile(path) as archive:
-                for number, call in enumerate(_read_index(archive, path)):
-                    recording.add(
-                        *(_read_arrays(archive, f"{number}/{role}", call[role]) for role in _ROLES)
-                    )
-        except PermissionError as error:
-            raise ModelError(f"cannot read {path}: {error.strerror}") from None
-        except _DAMAGE as error:
-            raise ModelError(f"{path} is damaged, or is not a recording: {error}") from None
+        with zips.opened(Source(path)) as archive:
+            for number, call in enumerate(_read_index(archive, path)):
+                sides = (_read_arrays(archive, f"{number}/{role}", call[role]) for role in _ROLES)
+                recording.add(*sides)
         return recording
 
     def _nearest(self, arrays: Arrays) -> str:
@@ -186,7 +171,7 @@ def _read_member(archive: zipfile.ZipFile, name: str) -> bytes:
 def _read_index(archive: zipfile.ZipFile, path: str) -> list[Any]:
     header = json.loads(_read_member(archive, _INDEX))
     if header["format"] != _FORMAT or not isinstance(header["version"], int):
-        raise ValueError(f"{_INDEX} is of another format")
+        raise ValueError(f"{_INDEX} is of another format, so it is not a recording")
     if header["version"] != _VERSION:
         raise ModelError(
             f"{path} is a version {header['version']} recording, and this fdhw reads version "

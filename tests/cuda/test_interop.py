@@ -199,7 +199,7 @@ def test_read_only_is_kept(device, produce, protocol):
         ({"shape": (2**33, 6)}, "not memory"),
         ({"strides": (4,)}, "do not fit"),
         ({"data": (DATA.ctypes.data, False)}, "not memory"),
-        ({"data": None}, "could not be borrowed"),
+        ({"data": None}, "could not be read"),
     ],
 )
 def test_a_bad_interface_is_refused(produce, change, reason):

@@ -12,7 +12,7 @@ from fdhw.backends.base import Backend
 from fdhw.backends.onnxruntime.options import OnnxRuntimeOptions
 from fdhw.cpu import CpuDevice
 from fdhw.errors import DriverError, InputError, ModelError, OutOfMemoryError, UnavailableError
-from fdhw.formats import onnx, zips
+from fdhw.formats import onnx
 from fdhw.info import ModelInfo, TensorInfo
 from fdhw.interrupts import pass_on
 from fdhw.options import takes
@@ -110,7 +110,7 @@ def _open(source: Source, options: OnnxRuntimeOptions) -> InferenceSession:
     settings.add_session_config_entry("session.force_spinning_stop", "1")
     if not options.optimize:
         settings.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    model = zips.as_bytes(source) if source.path is None else str(source.path)
+    model = source.as_bytes() if source.path is None else str(source.path)
     try:
         # With its fallback on, it prints a failure and then tries again.
         return runtime.InferenceSession(

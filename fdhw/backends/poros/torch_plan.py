@@ -18,7 +18,6 @@ from fdhw.backends.poros.runners.base import PlanRunner
 from fdhw.backends.poros.runners.cpu import CpuRunner, HostRunner
 from fdhw.backends.poros.runners.forward import Forward
 from fdhw.backends.poros.runners.gpu import GpuRunner, tuned_runner
-from fdhw.backends.poros.runners.torch_cuda import TorchCuda
 from fdhw.backends.poros.runners.tuning import Tuner
 from fdhw.backends.poros.runners.verifying import Original, VerifiedRunner, Verifier
 from fdhw.backends.poros.tensors import to_torch
@@ -71,12 +70,7 @@ class TorchSide:
             return CpuRunner(forward, {})
         if self.where.type == "cpu":
             return HostRunner(CpuRunner(forward, {}))
-        gpu = TorchCuda(self.device, stream)
-        try:
-            return GpuRunner(forward, gpu, bool(self.options.tf32), ())
-        except BaseException:
-            gpu.close()
-            raise
+        return GpuRunner(lambda _: forward, self.device, stream, bool(self.options.tf32), ())
 
     def verified(self, fast: PlanRunner, what: str, graph: Graph | None = None) -> VerifiedRunner:
         """Hold ``fast`` to the original module, and to the guards of the ``graph`` that it runs."""

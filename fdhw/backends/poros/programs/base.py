@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 
@@ -59,6 +59,15 @@ class Module:
     is_pure: bool = False
     # Its one output is always memory that the run itself allocated.
     returns_new_tensor: bool = False
+
+
+class Ends(NamedTuple):
+    """Examples of a graph's inputs, the form of its result, and an engine's names for them."""
+
+    prewarm: Prewarm
+    structure: ResultStructure
+    inputs: list[str]
+    outputs: list[str]
 
 
 class NotPossibleError(Exception):
@@ -137,14 +146,8 @@ class Graph(Program):
         """Raise ``NotPossibleError`` if one engine for all of this would lose an effect."""
 
     @abstractmethod
-    def to_onnx(
-        self,
-        prewarm: Prewarm,
-        structure: ResultStructure,
-        inputs: Sequence[str],
-        outputs: Sequence[str],
-    ) -> bytes:
-        """Return the graph with flat inputs and outputs, named as given."""
+    def to_onnx(self, ends: Ends) -> bytes:
+        """Return the graph with flat inputs and outputs."""
 
     @abstractmethod
     def split(self, device: torch.device, cuts: Cuts, threshold: int) -> Partition:

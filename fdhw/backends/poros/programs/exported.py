@@ -17,6 +17,7 @@ from fdhw.backends.poros.arguments import Form, Parameter
 from fdhw.backends.poros.prewarm import Prewarm
 from fdhw.backends.poros.programs import fx_graph, fx_pieces
 from fdhw.backends.poros.programs.base import (
+    Ends,
     Graph,
     Module,
     NotPossibleError,
@@ -26,7 +27,6 @@ from fdhw.backends.poros.programs.base import (
 from fdhw.backends.poros.programs.onnx_export import exported_to_onnx
 from fdhw.backends.poros.programs.reference import CPU
 from fdhw.backends.poros.programs.splitting import Cuts, Partition, Piece, PieceCall
-from fdhw.backends.poros.results import ResultStructure
 from fdhw.backends.poros.tensors import to_torch
 from fdhw.backends.poros.torch_state import reporting, silently
 from fdhw.dtypes import TORCH
@@ -147,20 +147,13 @@ class ExportedProgram(Graph):
     def check_guards(self, *args: object, **kwargs: object) -> None:
         self._guards[0].forward(*pytree.tree_leaves((args, kwargs)))
 
-    def to_onnx(
-        self,
-        prewarm: Prewarm,
-        structure: ResultStructure,
-        inputs: Sequence[str],
-        outputs: Sequence[str],
-    ) -> bytes:
+    def to_onnx(self, ends: Ends) -> bytes:
         nodes = self._module.graph.find_nodes(op="placeholder")
         if any(isinstance(node.meta.get("val"), torch.SymInt) for node in nodes):
             raise NotPossibleError("the module takes Python numbers")
-        kinds = zip(inputs, prewarm.signature.kinds, strict=True)
-        return exported_to_onnx(
-            self._program, [n for n, kind in kinds if kind == "tensor"], outputs
-        )
+        kinds = zip(ends.inputs, ends.prewarm.signature.kinds, strict=True)
+        tensors = [name for name, kind in kinds if kind == "tensor"]
+        return exported_to_onnx(self._program, tensors, ends.outputs)
 
     def split(self, device: torch.device, cuts: Cuts, threshold: int) -> Partition:
         module = fx_graph.placed(self._module, CPU)

@@ -10,7 +10,7 @@ import torch
 
 from fdhw.backends.poros.arguments import Form
 from fdhw.backends.poros.prewarm import Prewarm
-from fdhw.backends.poros.programs.base import NotPossibleError
+from fdhw.backends.poros.programs.base import Ends, NotPossibleError
 from fdhw.backends.poros.results import ResultStructure
 from fdhw.backends.poros.tensors import to_torch
 from fdhw.backends.poros.torch_state import silently
@@ -18,15 +18,9 @@ from fdhw.backends.poros.torch_state import silently
 OPSET = 18
 
 
-def script_to_onnx(
-    module: torch.nn.Module,
-    method: str,
-    prewarm: Prewarm,
-    structure: ResultStructure,
-    inputs: Sequence[str],
-    outputs: Sequence[str],
-) -> bytes:
+def script_to_onnx(module: torch.nn.Module, method: str, ends: Ends) -> bytes:
     """Export a TorchScript module, with its branches and loops, and free axes where sets differ."""
+    prewarm, structure, inputs, outputs = ends
     varying = {
         name: {axis: f"{name}_{axis}" for axis, size in enumerate(info.shape or ()) if size == -1}
         for name, info in zip(inputs, prewarm.infos, strict=True)
@@ -40,8 +34,8 @@ def script_to_onnx(
             stream,
             dynamo=False,
             opset_version=OPSET,
-            input_names=list(inputs),
-            output_names=list(outputs),
+            input_names=inputs,
+            output_names=outputs,
             dynamic_axes={name: axes for name, axes in varying.items() if axes},
         )
     return stream.getvalue()

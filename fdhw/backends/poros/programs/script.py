@@ -14,6 +14,7 @@ from fdhw.backends.poros.prewarm import Prewarm
 from fdhw.backends.poros.process import return_freed_memory
 from fdhw.backends.poros.programs import script_graph, script_pieces
 from fdhw.backends.poros.programs.base import (
+    Ends,
     Graph,
     Module,
     NotPossibleError,
@@ -24,7 +25,6 @@ from fdhw.backends.poros.programs.base import (
 from fdhw.backends.poros.programs.onnx_export import script_to_onnx
 from fdhw.backends.poros.programs.reference import CPU
 from fdhw.backends.poros.programs.splitting import Cuts, Partition, Piece, PieceCall
-from fdhw.backends.poros.results import ResultStructure
 from fdhw.backends.poros.torch_state import quietly
 from fdhw.errors import InputError, ModelError
 from fdhw.formats import torch_archive
@@ -144,16 +144,10 @@ class ScriptProgram(Graph):
         rest = Module(partial(_forward_of, module._c, self.method, False), keeps_outputs=False)
         return Partition(rest, pieces, splitter.names, splitter.obstacles)
 
-    def to_onnx(
-        self,
-        prewarm: Prewarm,
-        structure: ResultStructure,
-        inputs: Sequence[str],
-        outputs: Sequence[str],
-    ) -> bytes:
+    def to_onnx(self, ends: Ends) -> bytes:
         module = self._load()
         script_graph.stack_instead_of_unflatten(self._graph(module))
-        return script_to_onnx(module, self.method, prewarm, structure, inputs, outputs)
+        return script_to_onnx(module, self.method, ends)
 
     def _graph(self, module: torch.jit.ScriptModule) -> torch.Graph:
         return module._c._get_method(self.method).graph

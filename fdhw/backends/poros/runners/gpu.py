@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -16,7 +16,7 @@ from fdhw.backends.poros.runners.forward import Forward
 from fdhw.backends.poros.runners.graphs import CALLS_TO_ENTER, Graphs, stepper
 from fdhw.backends.poros.runners.torch_cuda import TorchCuda
 from fdhw.backends.poros.runners.tuning import Tuner
-from fdhw.backends.poros.tensors import to_numpy
+from fdhw.backends.poros.tensors import plain, to_numpy
 from fdhw.backends.poros.tf32 import tf32_allowed
 from fdhw.backends.poros.torch_state import reporting, translated
 from fdhw.cuda import DeviceArray as CudaArray
@@ -31,35 +31,39 @@ def tuned_runner(
     tuner: Tuner, device: cuda.Device, stream: object, known: Variant | None, *, race: bool
 ) -> GpuRunner:
     """Return a warm runner for the best variant."""
-    with reporting(f"torch cannot use {device}"):
-        gpu = TorchCuda(device, stream)
-    try:
+
+    def best(gpu: TorchCuda) -> Forward:
         with gpu.current(), tf32_allowed(tuner.tf32):
-            forward = tuner.best(stepper(gpu) if race else None, known)
-        return GpuRunner(forward, gpu, tuner.tf32, tuner.prewarm.sets)
-    except BaseException:
-        gpu.close()
-        raise
+            return tuner.best(stepper(gpu) if race else None, known)
+
+    return GpuRunner(best, device, stream, tuner.tf32, tuner.prewarm.sets)
 
 
 class GpuRunner(PlanRunner):
     """A repeated shape costs one copy in, one graph launch and one copy out."""
 
     def __init__(
-        self, forward: Forward, gpu: TorchCuda, tf32: bool, sets: Sequence[Sequence[HostArray]]
+        self,
+        choose: Callable[[TorchCuda], Forward],
+        device: cuda.Device,
+        stream: object,
+        tf32: bool,
+        sets: Sequence[Sequence[HostArray]],
     ) -> None:
-        self._gpu = gpu
-        self.stream = gpu.stream
-        self._uploader = Uploader(gpu.stream)
-        self._tf32 = tf32
-        self._sets = sets
-        self._start_afresh(forward)
-        self.graphs = Graphs(self.forward, gpu)
-        nothing = [None] * len(forward.structure.names)
-        for arrays in sets:
-            for _ in range(CALLS_TO_ENTER):
-                self.infer(arrays, nothing)
-        self._start_afresh(forward)  # prewarming must not count in a module's state
+        with reporting(f"torch cannot use {device}"):
+            self._gpu = gpu = TorchCuda(device, stream)
+        try:
+            self.stream, self._uploader = gpu.stream, Uploader(gpu.stream)
+            self._tf32, self._sets = tf32, sets
+            self._start_afresh(forward := choose(gpu))
+            self.graphs = Graphs(self.forward, gpu)
+            for arrays in sets:
+                for _ in range(CALLS_TO_ENTER):
+                    self.run(arrays, len(forward.structure.names))
+            self._start_afresh(forward)  # prewarming must not count in a module's state
+        except BaseException:
+            gpu.close()
+            raise
 
     def infer(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> Sequence[Array]:
         return self._call(inputs, out, waits=True)
@@ -71,12 +75,7 @@ class GpuRunner(PlanRunner):
         self.stream.synchronize()
 
     def clone(self, stream: object) -> PlanRunner:
-        gpu = TorchCuda(self.stream.device, stream)
-        try:
-            return GpuRunner(self.forward, gpu, self._tf32, self._sets)
-        except BaseException:
-            gpu.close()
-            raise
+        return GpuRunner(lambda _: self.forward, self.stream.device, stream, self._tf32, self._sets)
 
     def close(self) -> None:
         try:
@@ -143,7 +142,7 @@ class GpuRunner(PlanRunner):
         self.stream.before([*viewed.values()], ())
         self._fill(tensors, [None if n in viewed else x for n, x in enumerate(inputs)], waits)
         with gpu.current(), tf32_allowed(self._tf32):
-            outputs = [gpu.result(tensor) for tensor in self._run(tensors)]
+            outputs = list(map(plain, self._run(tensors)))
             if is_due:
                 shared = self.stream.device.gpu
                 with shared.capture_lock:

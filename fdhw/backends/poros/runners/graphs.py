@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from fdhw.backends.poros.programs.base import NotPossibleError
-from fdhw.backends.poros.programs.reference import difference
+from fdhw.backends.poros.programs.reference import difference, to_host
 from fdhw.backends.poros.runners.forward import Forward
 from fdhw.backends.poros.runners.torch_cuda import TorchCuda
 from fdhw.backends.poros.runners.tuning import WARM_RUNS
 from fdhw.backends.poros.runners.watching import obstacle_to_capture
-from fdhw.backends.poros.tensors import view_in_numpy
+from fdhw.backends.poros.tensors import plain
 from fdhw.backends.poros.torch_state import summary
 from fdhw.interrupts import pass_on
 
@@ -91,7 +91,7 @@ class Graphs:
 
     def _checked_replay(self, inputs: Sequence[Tensor]) -> Replay:
         def work() -> list[Tensor]:
-            return [self._gpu.result(tensor) for tensor in self._forward(inputs)]
+            return list(map(plain, self._forward(inputs)))
 
         for _ in range(WARM_RUNS):  # TorchScript's optimiser reads constants, and compiles kernels
             results = work()
@@ -99,13 +99,13 @@ class Graphs:
             raise NotPossibleError(obstacle)
         if not _launches_anything(results, inputs):
             raise NotPossibleError("the module computes nothing")
-        expected = [view_in_numpy(tensor.cpu()).copy() for tensor in results]
+        expected = to_host(results)
         # Graphs can share memory, since each one's outputs are copied before the next launch.
         sibling = next((replay.graph for replay in self._replays.values()), None)
         graph, outputs = self._gpu.capture(work, sibling)
         graph.replay()
-        for right, tensor in zip(expected, outputs, strict=True):
-            if problem := difference(right, view_in_numpy(tensor.cpu()), reduced=False):
+        for right, given in zip(expected, to_host(outputs), strict=True):
+            if problem := difference(right, given, reduced=False):
                 raise NotPossibleError(f"a replayed output {problem}")
         return Replay(graph, inputs, outputs)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from fdhw.backends.poros.options import PorosOptions
 from fdhw.backends.poros.prewarm import Prewarm
-from fdhw.backends.poros.programs.base import Graph, NotPossibleError, attempt
+from fdhw.backends.poros.programs.base import Ends, Graph, NotPossibleError, attempt
 from fdhw.backends.poros.results import ResultStructure
 from fdhw.backends.poros.torch_state import quietly
 from fdhw.ranges import ShapeRange
@@ -45,7 +45,7 @@ class Lowering:
             import onnx
 
             names = self.input_names, self.output_names
-            data = self.graph().to_onnx(self.prewarm, self.structure, *names)
+            data = self.graph().to_onnx(Ends(self.prewarm, self.structure, *names))
             model = onnx.load_from_string(data)
             _check_names(model.graph, *names)
             if self.options.long_to_int:

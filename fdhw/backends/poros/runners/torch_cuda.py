@@ -17,7 +17,6 @@ from torch.cuda import CUDAGraph
 from fdhw import cuda, dtypes
 from fdhw.arrays import DeviceArray
 from fdhw.backends.poros.programs.base import NotPossibleError
-from fdhw.backends.poros.tensors import plain
 from fdhw.interrupts import suppress
 from fdhw.shapes import Shape
 
@@ -82,10 +81,6 @@ class TorchCuda:
         )
         raw = torch.as_tensor(exporter, device=self.device)
         return raw.view(dtypes.TORCH.from_numpy(array.dtype)).view(array.shape)
-
-    def result(self, tensor: Tensor) -> Tensor:
-        """Return a module's output in a form that can be copied by address."""
-        return plain(tensor)
 
     def capture(
         self, work: Callable[[], list[Tensor]], sibling: CUDAGraph | None

@@ -86,7 +86,7 @@ class Tuner:
         return None
 
     def _faster_layout(self, plain: Forward, stepper: Stepper) -> Forward:
-        largest = max(self.prewarm.sets, key=lambda arrays: sum(each.size for each in arrays))
+        largest = self.prewarm.largest
         tensors = [to_torch(array).to(self.device) for array in largest]
         if self.device.type == "cpu" and sum(each.size for each in largest) < _LEAST_CPU_ELEMENTS:
             return plain

@@ -1,0 +1,24 @@
+"""Let a package export names whose modules are imported only on first use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from importlib import import_module
+from typing import Any
+
+
+def exports(
+    package: dict[str, Any], modules: Mapping[str, list[str]], children: Collection[str] = ()
+) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """Return ``__getattr__`` and ``__dir__`` for a package's globals, from its modules' names."""
+
+    def get(name: str) -> Any:
+        for module, names in modules.items():
+            if name in names:
+                value = getattr(import_module(module, package["__name__"]), name)
+                return package.setdefault(name, value)
+        if name in children:
+            return import_module(f".{name}", package["__name__"])
+        raise AttributeError(f"module {package['__name__']!r} has no attribute {name!r}")
+
+    return get, lambda: sorted({*package, *package["__all__"]})
