@@ -72,7 +72,7 @@ def torch_plan(title: str, module: nn.Module, x: np.ndarray, calls: int) -> bool
                 "fdhw": through_fdhw(model, x),
             }
             check(contenders, 1e-4)
-            seconds = harness.race(contenders, calls=calls)
+            seconds = harness.race(contenders, calls=calls, rounds=101)
         harness.show(f"The torch plan, {title}, {kind}", seconds)
         ratio = seconds["fdhw"] / seconds["torch.jit.load"]
         met &= harness.judge("fdhw / torch.jit.load", ratio, at_most=1)
@@ -103,7 +103,7 @@ def best_plan(title: str, module: nn.Module, x: np.ndarray, calls: int) -> bool:
     with fdhw.load(module, prewarm=[(x,)], device="cpu") as model, torch.inference_mode():
         contenders["fdhw"] = through_fdhw(model, x)
         check(contenders, 1e-4)
-        seconds = harness.race(contenders, calls=calls, rest=0.1)
+        seconds = harness.race(contenders, calls=calls, rounds=61, rest=0.1)
         harness.show(f"{title}, on the plan {model.plan.engine!r}", seconds)
     met = [
         harness.judge(f"fdhw / {peer}", seconds["fdhw"] / seconds[peer], at_most=most)
@@ -126,11 +126,11 @@ def main() -> int:
     tokens = random.random((1, 128, 384), np.float32)
     layer = nn.TransformerEncoderLayer(384, 12, 1536, batch_first=True)
     met = [
-        torch_plan("digits", digits_module(), digit, calls=200),
+        torch_plan("digits", digits_module(), digit, calls=100),
         torch_plan("ResNet-18", models.resnet18().eval(), image, calls=1),
-        best_plan("ResNet-18", models.resnet18().eval(), image, calls=8),
-        best_plan("MobileNet v2", models.mobilenet_v2().eval(), image, calls=24),
-        best_plan("Transformer encoder", nn.TransformerEncoder(layer, 6).eval(), tokens, calls=8),
+        best_plan("ResNet-18", models.resnet18().eval(), image, calls=3),
+        best_plan("MobileNet v2", models.mobilenet_v2().eval(), image, calls=8),
+        best_plan("Transformer encoder", nn.TransformerEncoder(layer, 6).eval(), tokens, calls=3),
     ]
     return 0 if all(met) else 1
 

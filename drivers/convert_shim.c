@@ -21,7 +21,7 @@ const fdhw_kernels *fdhw_kernels_at(int rank) {
 #if defined(__x86_64__)
     unsigned eax, ebx, ecx, edx; /* older compilers cannot be asked about F16C */
     bool avx2 = __builtin_cpu_supports("avx2") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) &&
-                (ecx & bit_F16C);
+                (ecx & bit_F16C) && (ecx & bit_FMA);
     bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq");
     if (avx512 && !rank--) return &avx512_kernels;
     if (avx2 && !rank--) return &avx2_kernels;
@@ -39,18 +39,41 @@ static size_t least(size_t first, size_t second) { return first < second ? first
 
 typedef struct {
     const fdhw_kernels *kernels;
-    const fdhw_formula *formula;
     loop_t *read, *write; /* null at an end that is float32 already, and at both for a copy */
     ptrdiff_t source_size, target_size;
+    terms_t reading[3], quantization; /* only a normalization's terms differ by channel */
 } plan_t;
 
 static bool is_integer(fdhw_type type) { return type >= FDHW_INT8; }
 
-static plan_t make_plan(const fdhw_kernels *kernels, const fdhw_formula *formula) {
+/* Dividing takes longer than memory does. So multiply, if that changes no bit for any pixel. */
+static void plan_normalization(plan_t *plan, const fdhw_formula *formula, size_t channels) {
+    uint8_t levels[256];
+    for (int level = 0; level < 256; level++) levels[level] = (uint8_t)level;
+    terms_t quick[3] = {{0}};
+    bool is_exact = true;
+    for (size_t c = 0; c < channels; c++) {
+        double reciprocal = 1 / (double)formula->std[c];
+        float factor = (float)reciprocal, quotients[256], products[256];
+        plan->reading[c] = (terms_t){formula->mean[c], formula->std[c], 0};
+        quick[c] = (terms_t){formula->mean[c], factor, (float)(reciprocal - factor)};
+        plan->kernels->normalize(quotients, levels, 256, plan->reading[c]);
+        plan->kernels->normalize_quickly(products, levels, 256, quick[c]);
+        is_exact &= !memcmp(quotients, products, sizeof products);
+    }
+    plan->read = is_exact ? plan->kernels->normalize_quickly : plan->kernels->normalize;
+    if (is_exact) memcpy(plan->reading, quick, sizeof quick);
+}
+
+static plan_t make_plan(const fdhw_kernels *kernels, const fdhw_formula *formula, size_t channels) {
     fdhw_type source = formula->source, target = formula->target;
-    plan_t plan = {kernels, formula, NULL, NULL, SIZES[source], SIZES[target]};
+    plan_t plan = {.kernels = kernels, .source_size = SIZES[source], .target_size = SIZES[target]};
     if (source == target && !formula->normalized) return plan;
-    plan.read = formula->normalized ? kernels->normalize : kernels->read[source];
+    plan.quantization = (terms_t){formula->zero_point, formula->scale, 0};
+    for (int c = 0; c < 3; c++)
+        plan.reading[c] = formula->quantized ? plan.quantization : (terms_t){0, 1, 0};
+    plan.read = kernels->read[source];
+    if (formula->normalized) plan_normalization(&plan, formula, least(channels, 3));
     if (source == FDHW_FLOAT64 && target != FDHW_FLOAT32)
         plan.read =
             is_integer(target) ? kernels->read_float64_exactly : kernels->read_float64_to_round;
@@ -61,11 +84,7 @@ static plan_t make_plan(const fdhw_kernels *kernels, const fdhw_formula *formula
 
 static bool convert(const plan_t *plan, size_t channel, char *target, const char *source,
                     size_t count) {
-    const fdhw_formula *formula = plan->formula;
-    terms_t quantization = {formula->zero_point, formula->scale};
-    terms_t reading = formula->normalized ? (terms_t){formula->mean[channel], formula->std[channel]}
-                      : formula->quantized ? quantization
-                                           : (terms_t){0, 1};
+    terms_t reading = plan->reading[channel % 3], quantization = plan->quantization;
     if (!plan->read && !plan->write) {
         memcpy(target, source, count * plan->source_size);
         return true;
@@ -84,7 +103,7 @@ static bool convert(const plan_t *plan, size_t channel, char *target, const char
 
 bool fdhw_convert(const fdhw_kernels *kernels, const fdhw_formula *formula, void *target,
                   const void *source, size_t count) {
-    plan_t plan = make_plan(kernels, formula);
+    plan_t plan = make_plan(kernels, formula, 1);
     return !count || convert(&plan, 0, target, source, count);
 }
 
@@ -187,7 +206,7 @@ static bool rows_adjoin(const fdhw_view *view, size_t columns) {
 
 bool fdhw_convert_views(const fdhw_kernels *kernels, const fdhw_formula *formula,
                         const fdhw_view *target, const fdhw_view *source, const size_t shape[4]) {
-    plan_t plan = make_plan(kernels, formula);
+    plan_t plan = make_plan(kernels, formula, shape[CHANNEL]);
     size_t rows = shape[ROW], columns = shape[COLUMN], at[4];
     if (rows_adjoin(target, columns) && rows_adjoin(source, columns)) columns *= rows, rows = 1;
     size_t most = least(most_in_strip(source, plan.source_size),

@@ -1,7 +1,7 @@
-/* x86-64 with AVX2 and F16C. */
+/* x86-64 with AVX2, FMA and F16C. */
 #ifdef __x86_64__
 #define LANES 8
-#define TARGET __attribute__((target("avx2,f16c")))
+#define TARGET __attribute__((target("avx2,fma,f16c")))
 #include "vectors.h"
 
 #include <immintrin.h>
@@ -35,6 +35,8 @@ INLINE void store_float16(char *target, floats x) {
 INLINE floats clamp(floats x, floats low, floats high) {
     return _mm256_min_ps(_mm256_max_ps(x, low), high);
 }
+
+INLINE floats multiply_add(floats x, floats y, floats z) { return _mm256_fmadd_ps(x, y, z); }
 
 #include "loops.h"
 

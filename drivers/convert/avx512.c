@@ -28,6 +28,8 @@ INLINE floats clamp(floats x, floats low, floats high) {
     return _mm512_min_ps(_mm512_max_ps(x, low), high);
 }
 
+INLINE floats multiply_add(floats x, floats y, floats z) { return _mm512_fmadd_ps(x, y, z); }
+
 #include "loops.h"
 
 const fdhw_kernels avx512_kernels = {

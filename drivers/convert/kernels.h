@@ -14,6 +14,7 @@ enum { TYPES = FDHW_INT32 + 1 };
 
 typedef struct {
     float offset, factor;
+    float remainder; /* what rounding took from a factor that stands for a division */
 } terms_t;
 
 /* Convert `count` adjacent numbers, and return whether all of them fit. */
@@ -34,7 +35,7 @@ typedef size_t merge_t(char *pixels, char *const planes[3], size_t count, size_t
 struct fdhw_kernels {
     const char *name;
     loop_t *read[TYPES], *write[TYPES], *quantize[TYPES];
-    loop_t *normalize, *read_float64_to_round, *read_float64_exactly;
+    loop_t *normalize, *normalize_quickly, *read_float64_to_round, *read_float64_exactly;
     split_t *split; /* null, like merge, where there is nothing better than a plain loop */
     merge_t *merge;
 };

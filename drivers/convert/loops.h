@@ -4,6 +4,7 @@
  *   store_low8, store_low16                          keep the low bits of ints
  *   load_float16, store_float16                      right for all but NaN and overflow
  *   clamp                                            gives one of its limits for NaN
+ *   multiply_add                                     rounds once, if the CPU can
  *
  * A step converts one vector, and returns lanes that are not zero where a number does not fit. */
 
@@ -51,6 +52,13 @@ READ_INTEGERS(uint16, 2)
 
 LOOP(normalize, 4, 1) {
     STORE(target, (to_floats(load_uint8(source)) - terms.offset) / terms.factor);
+    return ALL_FIT;
+}
+
+/* A product by a reciprocal of twice the precision is nearly always the rounded quotient. */
+LOOP(normalize_quickly, 4, 1) {
+    floats x = to_floats(load_uint8(source)) - terms.offset;
+    STORE(target, multiply_add(x, all(terms.factor), x * terms.remainder));
     return ALL_FIT;
 }
 
@@ -163,5 +171,6 @@ QUANTIZE(uint16, 2, 0, UINT16_MAX)
 #define LOOPS                                                                                      \
     .read = {FOR_INTEGERS(read), FOR_HALVES(read), [FDHW_FLOAT64] = read_float64},                 \
     .write = {FOR_INTEGERS(write), FOR_HALVES(write), [FDHW_INT32] = write_int32},                 \
-    .quantize = {FOR_INTEGERS(quantize)}, .normalize = normalize,                                  \
+    .quantize = {FOR_INTEGERS(quantize)},                                                          \
+    .normalize = normalize, .normalize_quickly = normalize_quickly,                                \
     .read_float64_to_round = read_float64_to_round, .read_float64_exactly = read_float64_exactly

@@ -31,6 +31,10 @@ INLINE floats clamp(floats x, floats low, floats high) {
     return (floats)vminnmq_f32(vmaxnmq_f32((float32x4_t)x, (float32x4_t)low), (float32x4_t)high);
 }
 
+INLINE floats multiply_add(floats x, floats y, floats z) {
+    return (floats)vfmaq_f32((float32x4_t)z, (float32x4_t)x, (float32x4_t)y);
+}
+
 #include "loops.h"
 
 #define SPLIT(bits)                                                                                \

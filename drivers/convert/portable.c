@@ -22,6 +22,8 @@ INLINE floats clamp(floats x, floats low, floats high) {
     return (floats)choose(x > high, (ints)high, choose(x > low, (ints)x, (ints)low));
 }
 
+INLINE floats multiply_add(floats x, floats y, floats z) { return x * y + z; }
+
 /* A float16's exponent is biased by 112 less than a float32's, and it has 13 fewer digits. */
 enum { REBIAS = 112 << 23, CUT = 13, HALF_INFINITE = 0x7c00, HALF_LEAST_NORMAL = 0x400 };
 

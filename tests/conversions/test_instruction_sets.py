@@ -257,6 +257,17 @@ def test_normalising(on_each_instruction_set, dtype, shape, data):
     check_view(on_each_instruction_set, source, target, expected, scaling, Normalization(mean, std))
 
 
+@pytest.mark.parametrize("std", [(255, 58.395, 1), (255, 3e38, 1), (1e-30, -7, 2 - 2**-23)])
+def test_every_level_is_the_rounded_quotient(on_each_instruction_set, std):
+    """A product serves the first, but the reciprocal of 3e38 is subnormal."""
+    pixels, mean = np.tile(np.arange(256, dtype=np.uint8), (1, 3, 1, 1)), (0, 116.28, 127.5)
+    expected, target = (
+        in_numpy.normalize(pixels, mean, std),
+        shifted(np.zeros(pixels.shape, F32), 0),
+    )
+    check_view(on_each_instruction_set, pixels, target, expected, None, Normalization(mean, std))
+
+
 @pytest.mark.parametrize("name", ["uint8", "bfloat16", "float32", "int64", "complex64", "bool"])
 def test_a_transposed_image_is_cleaned_and_cast_in_native_code(name):
     array = np.random.default_rng(0).integers(0, 200, (2, 40, 50, 3)).astype(as_dtype(name))
