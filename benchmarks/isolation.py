@@ -41,16 +41,15 @@ class Copy(fdhw.Backend):
         return out
 
 
-def with_copies(model: fdhw.Backend, x: Any, count: int) -> Callable[[], None]:
+def with_copies(model: fdhw.Backend, x: Any, in_place: bool) -> Callable[[], None]:
     """Make the copies that isolation must, so that as much passes through the caches."""
-    before, *after = (np.empty_like(x) for _ in range(count))
+    before, after = np.empty_like(x), np.empty_like(x)
 
     def call() -> None:
         before[...] = x
-        result = model.infer(before)["y"]
-        for copy in after:
-            copy[...] = result
-            result = copy
+        after[...] = model.infer(before)["y"]
+        if not in_place:  # both processes then make a new array
+            after.copy()
 
     return call
 
@@ -69,7 +68,7 @@ def main() -> int:
                     {
                         "in this process": partial(plain.infer, x),
                         "isolated": partial(isolated.infer, x),
-                        "in this process, with the copies": with_copies(plain, x, 3 - in_place),
+                        "in this process, with the copies": with_copies(plain, x, in_place),
                     },
                     calls=calls,
                 )

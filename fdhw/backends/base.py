@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 from fdhw import catalog
 from fdhw.arrays import DeviceArray
 from fdhw.backends.arguments import Array, Inputs, Outputs
-from fdhw.backends.targets import Targets
+from fdhw.backends.targets import admit_targets, fill_targets
 from fdhw.backends.timing import BenchmarkResult, Step, Timer
 from fdhw.device import Device
 from fdhw.errors import InputError, ModelError
@@ -249,13 +249,13 @@ class Backend(SerialResource, ABC):
                     if on_device:
                         results = list(map(self._keep_on_device, results))
                 else:
-                    spared = () if self.may_write_over_inputs else arrays
-                    targets = Targets(self._outputs, out, spared, on_device, held)
-                    results = run(arrays, targets.direct)
-                    if results is not targets.given:
-                        results = targets.fill(results)
-                    if on_device and results is not targets.given:
-                        results = list(map(self._keep_on_device, results, targets.given))
+                    outputs, spared = self._outputs, () if self.may_write_over_inputs else arrays
+                    given, views, direct = admit_targets(outputs, out, spared, on_device, held)
+                    results = run(arrays, direct)
+                    if results is not given:
+                        results = fill_targets(outputs, given, views, results, on_device)
+                    if on_device and results is not given:
+                        results = list(map(self._keep_on_device, results, given))
                 return self._outputs.by_name(results)
             finally:
                 del held[:]  # or a traceback would keep them
