@@ -1,5 +1,8 @@
 """Build ``fdhw/_native``: a CFFI module per header, the shims, and the stub libraries.
 
+Each ``drivers/NAME.h`` becomes a CFFI module, each ``drivers/NAME_shim.c`` or ``.cpp`` a library,
+and each ``stubs/NAME/`` the libraries that its ``build.py`` lists.
+
 ``python drivers/build.py [WORD...]`` builds in place, only the files with a WORD in their name.
 """
 

@@ -146,6 +146,7 @@ size_t count_of(const int64_t *dims, size_t rank) {
     return count;
 }
 
+// The library reads a little past an input, so one that unreadable memory follows is copied.
 bool can_overread(const float *end) {
     const uintptr_t last = reinterpret_cast<uintptr_t>(end) - 1, beyond = last + OVERREAD_BYTES;
     if (last / SMALLEST_PAGE == beyond / SMALLEST_PAGE) return true;

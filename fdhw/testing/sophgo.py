@@ -110,7 +110,8 @@ def stub_sophgo(
 ) -> SophgoStub:
     """Stand in for Sophgo's libraries in a ``with`` block. The stub loads real bmodels.
 
-    With no ``chip`` it takes a model for any. ``memory`` is each device's, in bytes. ``abi`` is
+    A ``chip``, such as ``"bm1684x"``, refuses other chips' models. With none it takes any, has chip
+    id 0, and has the cores of each model's chip. ``memory`` is each device's, in bytes. ``abi`` is
     ``"0.5.0"`` or ``"0.5.1"``, whose structs differ. ``soc`` makes it a board that maps memory.
     ``cores`` is for a chip with fewer than its kind. ``firmware`` is the device memory that a load
     needs for it, or ``None`` if its file is missing. Without ``bmcv``, that library is missing.
