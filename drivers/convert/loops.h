@@ -13,6 +13,7 @@ typedef ints step_t(char *target, const char *source, terms_t terms);
 INLINE bool run(step_t *step, char *target, size_t target_size, const char *source,
                 size_t source_size, size_t count, terms_t terms) {
     ints unfit = {0};
+#pragma GCC unroll 4
     for (; count >= LANES; count -= LANES) {
         unfit |= step(target, source, terms);
         target += LANES * target_size;
@@ -102,7 +103,7 @@ LOOP(read_float64_exactly, 4, 8) {
 
 /* `limit` is the bits of the least number that rounds to infinity. */
 INLINE ints overflows_or_is_nan(floats x, int32_t limit) {
-    return (magnitude(x) >= limit) & (magnitude(x) != INFINITE);
+    return (magnitude(x) >= limit) & (magnitude(x) ^ INFINITE);
 }
 
 LOOP(write_float16, 2, 4) {
