@@ -63,6 +63,7 @@ class DeviceArray:
         "_is_view",
         "_nbytes",
         "_shape",
+        "address",
         "memory",
         "offset",
     )
@@ -82,6 +83,7 @@ class DeviceArray:
         self._dtype = dtype
         self._nbytes = prod(shape) * dtype.itemsize
         self.offset = offset or 0
+        self.address = memory.ptr + self.offset
         self._is_view = offset is not None
 
     @property
@@ -118,7 +120,7 @@ class DeviceArray:
     def ptr(self) -> int:
         """The device address of the first element."""
         self.memory.check_open()
-        return self.memory.ptr + self.offset
+        return self.address
 
     @property
     def closed(self) -> bool:
@@ -225,7 +227,7 @@ class DeviceArray:
         state = ", closed" if self.closed else ""
         return f"<DeviceArray {self._dtype} {self._shape} on {self._device}{state}>"
 
-    # For drivers, as are ``memory`` and ``offset``, the array's place in it.
+    # For drivers, as are ``memory``, the ``offset`` in it, and ``address``, an unchecked ``ptr``.
 
     def reinterpret(self, shape: Shape, dtype: np.dtype[Any]) -> Self:
         """Return a view that starts where this does. The caller sees to it that it fits."""

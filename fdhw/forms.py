@@ -1,4 +1,8 @@
-"""The checks that every call makes on its arrays, written for the interpreter's speed."""
+"""The checks that every call makes on its arrays, written for the interpreter's speed.
+
+Comprehensions stay out of the functions that every call runs: before Python 3.12, each variable
+that one uses costs an allocation, even when the comprehension is not reached.
+"""
 
 from __future__ import annotations
 
@@ -53,7 +57,7 @@ def overlaps(targets: Sequence[Any], others: Sequence[Any] = ()) -> list[tuple[i
 
     The places of ``others`` follow those of ``targets``. ``None`` overlaps nothing.
     """
-    arrays, count = [*targets, *others] if others else targets, len(targets)
+    arrays = [*targets, *others] if others else targets
     on_host: list[int] = []
     on_device: list[_Span] = []
     place = 0
@@ -61,24 +65,25 @@ def overlaps(targets: Sequence[Any], others: Sequence[Any] = ()) -> list[tuple[i
         if type(array) is ndarray:
             on_host.append(place)
         elif array is not None and (nbytes := array._nbytes):
-            start = array.memory.ptr + array.offset
+            start = array.address
             on_device.append((start, start + nbytes, place))
         place += 1  # noqa: SIM113
-    found: list[tuple[int, int]] = []
+    found = _on_host(arrays, on_host, len(targets)) if len(on_host) > 1 else []
     on_device.sort()
     reach = 0
     for start, end, _ in on_device:
         if start < reach:
-            found += _pairs(on_device, count)
-            break
+            return [*_pairs(on_device, len(targets)), *found]
         reach = end
-    if len(on_host) > 1:
-        if len(on_host) > _FEW:
-            near = list(_pairs(sorted(_host_span(arrays[n], n) for n in on_host), count))
-        else:
-            near = [(a, b) for a in on_host for b in on_host if a < b and a < count]
-        found += [(a, b) for a, b in near if np.shares_memory(arrays[a], arrays[b])]
     return found
+
+
+def _on_host(arrays: Sequence[Any], places: list[int], count: int) -> list[tuple[int, int]]:
+    if len(places) > _FEW:
+        near = list(_pairs(sorted(_host_span(arrays[n], n) for n in places), count))
+    else:
+        near = [(a, b) for a in places for b in places if a < b and a < count]
+    return [(a, b) for a, b in near if np.shares_memory(arrays[a], arrays[b])]
 
 
 def _pairs(spans: Sequence[_Span], count: int) -> Iterator[tuple[int, int]]:

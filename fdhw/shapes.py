@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import operator
 import reprlib
 from collections.abc import Iterable, Sequence
 from itertools import islice
+from math import prod
 from typing import Any, SupportsIndex
 
 from fdhw.errors import InputError
@@ -45,8 +45,8 @@ def _leading_sizes(like: Any) -> Shape:
 
 def byte_size(shape: Shape, itemsize: int) -> int:
     """Return the bytes in an array of ``shape``, refusing one that numpy could not describe."""
-    nbytes = math.prod(shape) * itemsize
-    if (nbytes or math.prod(filter(None, shape)) * itemsize) > MAX_BYTES:
+    nbytes = prod(shape) * itemsize
+    if (nbytes or prod(filter(None, shape)) * itemsize) > MAX_BYTES:
         raise InputError(f"shape {shape} is too large for any array")
     return nbytes
 
@@ -75,14 +75,14 @@ def covering(shapes: Iterable[Shape]) -> Shape | None:
 
 def with_count(declared: Shape, count: int) -> Shape | None:
     """Return the only shape of ``count`` elements that ``declared`` allows."""
-    if declared.count(-1) == 1 and (known := -math.prod(declared)):
+    if declared.count(-1) == 1 and (known := -prod(declared)):
         declared = tuple(count // known if size == -1 else size for size in declared)
-    return declared if -1 not in declared and math.prod(declared) == count else None
+    return declared if -1 not in declared and prod(declared) == count else None
 
 
 def reshaped(shape: Shape, like: Any) -> Shape:
     """Return ``like`` as a shape with as many elements as ``shape``, solving for one -1."""
-    wanted, count = as_shape(like, varying=True), math.prod(shape)
+    wanted, count = as_shape(like, varying=True), prod(shape)
     if (result := with_count(wanted, count)) is None:
         raise InputError(f"an array of shape {shape} cannot be reshaped to {wanted}")
     if not count:  # so nothing else bounds the other sizes
@@ -131,10 +131,10 @@ def select_rows(shape: Shape, index: Any) -> tuple[int, Shape] | None:
             and 0 <= start < stop <= shape[0]
         ):
             row = shape[1:]
-            return start * math.prod(row), (stop - start,) + row  # noqa: RUF005 (twice as fast)
+            return start * prod(row), (stop - start,) + row  # noqa: RUF005 (twice as fast)
     elif type(index) is int:
         if shape and 0 <= index < shape[0]:
-            return index * math.prod(shape[1:]), shape[1:]
+            return index * prod(shape[1:]), shape[1:]
     elif type(index) is tuple and len(index) == 2 and shape[:1] == (1,):
         whole = index[0]
         if (

@@ -50,7 +50,7 @@ class Tensors:
         names, kind = self.names, type(given)
         if kind is dict and len(given) == len(names):
             try:
-                return [given[names[0]]] if len(names) == 1 else [given[name] for name in names]
+                return [given[names[0]]] if len(names) == 1 else [*map(given.__getitem__, names)]
             except KeyError:
                 pass
         elif kind is list and len(given) == len(names):
@@ -61,7 +61,7 @@ class Tensors:
             values = [*given]
         elif isinstance(given, Mapping):
             self._check_names(given, partial)
-            return [given.get(name) for name in names]
+            return [*map(given.get, names)]
         else:
             values = [given]
         if len(values) != len(names):
@@ -182,7 +182,11 @@ class Outputs(Tensors):
             return {names[0]: values[0]}
         if len(values) != len(names):
             raise self.wrong_count(values)
-        return dict(zip(names, values))  # noqa: B905 (a keyword is slow)
+        named, place = {}, 0
+        for name in names:  # for the few that most models have, twice as fast as zip
+            named[name] = values[place]
+            place += 1  # noqa: SIM113
+        return named
 
     def wrong_count(self, results: Sequence[Array]) -> ModelError:
         """Return the error for a backend that gave too few results, or too many."""

@@ -28,8 +28,7 @@ def admit_targets(
     if not hold_if_alike(given, outputs.forms, outputs.device, held) or (
         on_device and len(held) != if_all_on_device
     ):
-        views = [_view(outputs, place, each, on_device, held) for place, each in enumerate(given)]
-        direct = [view if _is_clean(view) else None for view in views]
+        views, direct = _views(outputs, given, on_device, held)
     if inputs or len(given) > 1:
         for target, other in overlaps(views, inputs):
             if other < len(given):
@@ -66,6 +65,13 @@ def fill_targets(
         else:
             np.copyto(target, result)
     return filled
+
+
+def _views(
+    outputs: Outputs, given: list[Any], on_device: bool, held: list[Hold]
+) -> tuple[list[Any], list[Any]]:
+    views = [_view(outputs, place, each, on_device, held) for place, each in enumerate(given)]
+    return views, [view if _is_clean(view) else None for view in views]
 
 
 def _view(

@@ -309,7 +309,7 @@ class Device(core.Device):
         memory, queue = target.memory, self._choice.queue or self.home
         if memory.read_only:
             check_writable(target, "the array")
-        self._send(queue, memory, memory.ptr + target.offset, source)
+        self._send(queue, memory, target.address, source)
 
     def _send(self, queue: Queue, memory: CudaMemory | Block, ptr: int, source: HostArray) -> None:
         with self.gpu.current():
@@ -324,7 +324,7 @@ class Device(core.Device):
         with self.gpu.current():
             queue.before((memory,), ())
             try:
-                self._transfers.download(queue, target, memory.ptr + source.offset)
+                self._transfers.download(queue, target, source.address)
                 queue.synchronize()
             except BaseException:
                 queue.settle()

@@ -60,4 +60,4 @@ def descriptor_of(device: Device, array: arrays.DeviceArray) -> CData:
     """Do as ``descriptor`` for a held array, which may have been closed since."""
     memory = array.memory
     like = memory.block.descriptor if isinstance(memory, OwnMemory) else None
-    return device.link.describe(memory.ptr + array.offset, array.nbytes, like)
+    return device.link.describe(array.address, array.nbytes, like)

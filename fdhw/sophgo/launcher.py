@@ -173,11 +173,12 @@ class Launch:
             rooms = list(map(self._room_for, range(len(out)), out))
             self._start([*inputs, *rooms], 0)
             return list(map(self._trimmed, rooms, self._true_shapes(), out))
-        results: Sequence[Any] = out
-        if None in out:
-            results = [self._room_for(n, None) if x is None else x for n, x in enumerate(out)]
+        results: Sequence[Any] = self._with_rooms(out) if None in out else out
         self._start([*inputs, *results], 0)
         return results
+
+    def _with_rooms(self, out: Sequence[Array | None]) -> list[Array]:
+        return [self._room_for(n, None) if x is None else x for n, x in enumerate(out)]
 
     def _run_varying(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> list[Array]:
         """Only the launch tells how much there is to download."""
@@ -243,7 +244,7 @@ class Launch:
         on_device = False
         for array in tensors:
             if type(array) is DeviceArray:
-                addresses.append(array.memory.ptr + array.offset)
+                addresses.append(array.address)
                 on_device = True
             else:
                 if hosts is self._no_hosts:

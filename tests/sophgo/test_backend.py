@@ -30,6 +30,19 @@ def test_a_call_is_four_native_calls(tpu):
         ]
 
 
+def test_views_that_are_closed_under_a_call_keep_their_addresses(tpu):
+    class Closing(fdhw.SophgoBackend):
+        def on_enqueue(self, inputs, out):
+            for view in (*inputs, *out):
+                view.close()
+            return super().on_enqueue(inputs, out)
+
+    with Closing(doubling(tpu)) as model:
+        pair = model.device.upload(np.stack([X, X]))
+        model.enqueue(pair[0], out=pair[1])
+        assert pair.numpy().tolist() == [X.tolist(), (2 * X).tolist()]
+
+
 @pytest.mark.parametrize("abi", ["0.5.0", "0.5.1"])
 def test_each_layout_gives_each_stages_shapes(abi):
     with testing.stub_sophgo(abi=abi), fdhw.load(DIGITS_MODEL) as model:
