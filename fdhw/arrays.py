@@ -46,7 +46,14 @@ class Memory(Resource):
         self.on_release()
 
 
-_NO_MEMORY = Memory(None, 0, 0)
+class _NoMemory(Memory):
+    """What a closed view is left with. A call that is under way may ask it for a driver's field."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(name) if name.startswith("_") else self.closed_error()
+
+
+_NO_MEMORY = _NoMemory(None, 0, 0)
 _NO_MEMORY.close()
 
 
