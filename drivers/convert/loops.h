@@ -101,7 +101,8 @@ LOOP(read_float64_exactly, 4, 8) {
 
 /* From float32. */
 
-/* `limit` is the bits of the least number that rounds to infinity. */
+/* `limit` is the bits of the least number that rounds to infinity. Any lane that is not zero will
+ * do, and of a second comparison GCC makes a slow blend. */
 INLINE ints overflows_or_is_nan(floats x, int32_t limit) {
     return (magnitude(x) >= limit) & (magnitude(x) ^ INFINITE);
 }

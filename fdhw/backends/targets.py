@@ -70,6 +70,7 @@ def fill_targets(
 def _views(
     outputs: Outputs, given: list[Any], on_device: bool, held: list[Hold]
 ) -> tuple[list[Any], list[Any]]:
+    """Apart from ``admit_targets``, whose every call would pay for these comprehensions."""
     views = [_view(outputs, place, each, on_device, held) for place, each in enumerate(given)]
     return views, [view if _is_clean(view) else None for view in views]
 

@@ -12,8 +12,8 @@ from fdhw.errors import DriverError, InputError
 from fdhw.host import HostArray
 
 # These come from timings of plain CUDA calls, torch, CuPy and a prototype on an H200. CUDA's own
-# staging beat both for an upload of 588 KiB and took twice their time at 4 MiB, and its downloads
-# lose sooner. One core copies at a tenth of the link's speed, hence the threads.
+# staging beat torch and CuPy for an upload of 588 KiB and took twice their time at 4 MiB, and its
+# downloads lose sooner. One core copies at a tenth of the link's speed, hence the threads.
 STAGED_FROM = 2**20
 STAGED_DOWNLOADS_FROM = 64 * 2**10
 CHUNK_BYTES = 4 * 2**20

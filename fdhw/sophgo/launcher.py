@@ -178,6 +178,7 @@ class Launch:
         return results
 
     def _with_rooms(self, out: Sequence[Array | None]) -> list[Array]:
+        """Apart from ``enqueue``, whose every call would pay for this comprehension."""
         return [self._room_for(n, None) if x is None else x for n, x in enumerate(out)]
 
     def _run_varying(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> list[Array]:

@@ -36,7 +36,7 @@ class FakeDevice(fdhw.Device):
         self.check_open()
 
     def bytes_of(self, array):
-        base, offset = divmod(array.memory.ptr + array.offset, 2**32)
+        base, offset = divmod(array.address, 2**32)
         return self.blocks[base * 2**32][offset : offset + array.nbytes]
 
     def on_allocate(self, nbytes):
